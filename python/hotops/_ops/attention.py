@@ -1,0 +1,103 @@
+"""Attention over a paged cache."""
+
+import torch
+from torch import Tensor
+
+from hotops._native import native_op
+
+_paged_attention = native_op("paged_attention")
+_flash_attn_with_block_tables = native_op("flash_attn_with_block_tables")
+
+
+def _results(query: Tensor, out: Tensor | None, return_lse: bool) -> tuple[Tensor, Tensor | None]:
+    if out is None:
+        out = query.new_empty(query.shape)
+    if not return_lse:
+        return out, None
+    return out, query.new_empty(query.shape[1:2] + query.shape[:1], dtype=torch.float32)
+
+
+def paged_attention(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_tables: Tensor,
+    seq_lens: Tensor,
+    *,
+    scale: float | None = None,
+    window_left: int = -1,
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    gate: Tensor | None = None,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Attention of one new token a sequence; `query` is `[S, q_heads, D]`.
+
+    `gate`, shaped like `query`, multiplies the result by its sigmoid.
+    """
+    out, lse = _results(query, out, return_lse)
+    _paged_attention(
+        out,
+        lse,
+        query,
+        key_cache,
+        value_cache,
+        block_tables,
+        seq_lens,
+        scale,
+        window_left,
+        softcap,
+        alibi_slopes,
+        sinks,
+        gate,
+    )
+    return out if lse is None else (out, lse)
+
+
+def flash_attn_with_block_tables(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_tables: Tensor,
+    cu_seqlens_q: Tensor,
+    seq_lens: Tensor,
+    max_seqlen_q: int,
+    *,
+    causal: bool = True,
+    window_right: int = -1,
+    scale: float | None = None,
+    window_left: int = -1,
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    gate: Tensor | None = None,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Attention of packed new tokens, `[T, q_heads, D]`, which end their sequences.
+
+    Rows from `cu_seqlens_q[-1]` on belong to no sequence and are left unwritten.
+    """
+    out, lse = _results(query, out, return_lse)
+    _flash_attn_with_block_tables(
+        out,
+        lse,
+        query,
+        key_cache,
+        value_cache,
+        block_tables,
+        cu_seqlens_q,
+        seq_lens,
+        max_seqlen_q,
+        causal,
+        window_right,
+        scale,
+        window_left,
+        softcap,
+        alibi_slopes,
+        sinks,
+        gate,
+    )
+    return out if lse is None else (out, lse)

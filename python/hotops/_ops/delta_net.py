@@ -1,0 +1,105 @@
+"""The gated delta net. States live in slots and are updated in place.
+
+A sequence whose slot is negative or `pad_slot` is padding: it changes no state and gives zeros.
+Rows from `cu_seqlens[-1]` on belong to no sequence and are left unwritten.
+"""
+
+from torch import Tensor
+
+from hotops._native import native_op
+
+_causal_conv1d = native_op("causal_conv1d")
+_gated_delta_rule = native_op("gated_delta_rule")
+_fused_delta_net = native_op("fused_delta_net")
+
+
+def causal_conv1d(
+    x: Tensor,
+    weight: Tensor,
+    state: Tensor,
+    slots: Tensor,
+    cu_seqlens: Tensor,
+    *,
+    bias: Tensor | None = None,
+    activation: str | None = "silu",
+    has_state: Tensor | None = None,
+    pad_slot: int = -1,
+) -> Tensor:
+    """Depthwise convolution of packed `x`, `[T, C]`, continued from `state`, `[slots, C, W - 1]`."""
+    out = x.new_empty(x.shape)
+    _causal_conv1d(
+        out, x, weight, state, slots, cu_seqlens, bias, activation or "none", has_state, pad_slot
+    )
+    return out
+
+
+def gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    state: Tensor,
+    slots: Tensor,
+    cu_seqlens: Tensor,
+    *,
+    scale: float | None = None,
+    l2norm: bool = True,
+    has_state: Tensor | None = None,
+    pad_slot: int = -1,
+) -> Tensor:
+    """For each token: `S *= exp(g)`; `S += beta * (v - S k) k^T`; `o = scale * S q`."""
+    out = v.new_empty(v.shape)
+    _gated_delta_rule(
+        out, q, k, v, g, beta, state, slots, cu_seqlens, scale, l2norm, has_state, pad_slot
+    )
+    return out
+
+
+def fused_delta_net(
+    qkv: Tensor,
+    z: Tensor,
+    a: Tensor,
+    b: Tensor,
+    conv_weight: Tensor,
+    a_log: Tensor,
+    dt_bias: Tensor,
+    norm_weight: Tensor,
+    conv_state: Tensor,
+    state: Tensor,
+    slots: Tensor,
+    cu_seqlens: Tensor | None = None,
+    *,
+    conv_bias: Tensor | None = None,
+    eps: float = 1e-6,
+    has_state: Tensor | None = None,
+    pad_slot: int = -1,
+) -> Tensor:
+    """All that lies between a delta-net layer's projections. The result is shaped like `z`.
+
+    `qkv`, `[T, 2 * k_heads * Dk + v_heads * Dv]`, goes through `causal_conv1d`, is split and goes
+    through `gated_delta_rule` with `g = -exp(a_log) * softplus(a + dt_bias)` and
+    `beta = sigmoid(b)`, then through `rms_norm` gated by `z`, `[T, v_heads, Dv]`.
+    Without `cu_seqlens` each token is a sequence, and one kernel does it all.
+    """
+    out = z.new_empty(z.shape)
+    _fused_delta_net(
+        out,
+        qkv,
+        z,
+        a,
+        b,
+        conv_weight,
+        a_log,
+        dt_bias,
+        norm_weight,
+        conv_state,
+        state,
+        slots,
+        cu_seqlens,
+        conv_bias,
+        eps,
+        has_state,
+        pad_slot,
+    )
+    return out

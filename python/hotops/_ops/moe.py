@@ -1,0 +1,105 @@
+"""Mixture of experts: the five steps, and the ops that fuse them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hotops._native import native_op
+
+_topk_softmax = native_op("topk_softmax")
+_moe_compute_token_index = native_op("moe_compute_token_index")
+_moe_expand_input = native_op("moe_expand_input")
+_moe_group_gemm = native_op("moe_group_gemm")
+_moe_output_reduce_sum = native_op("moe_output_reduce_sum")
+_fused_experts = native_op("fused_experts")
+_fused_moe = native_op("fused_moe")
+
+
+class SharedExpert(NamedTuple):
+    """A SwiGLU MLP that every token takes, scaled by the sigmoid of `logits` (`[T]`) if given."""
+
+    gate_proj: Tensor
+    up_proj: Tensor
+    down_proj: Tensor
+    logits: Tensor | None = None
+
+
+def topk_softmax(logits: Tensor, topk: int, renormalize: bool = True) -> tuple[Tensor, Tensor]:
+    """Each token's `topk` likeliest experts, largest first: (float32 weights, int32 ids)."""
+    shape = [*logits.shape[:1], max(topk, 0)]
+    weights = logits.new_empty(shape, dtype=torch.float32)
+    ids = logits.new_empty(shape, dtype=torch.int32)
+    _topk_softmax(weights, ids, logits, topk, renormalize)
+    return weights, ids
+
+
+def moe_compute_token_index(
+    topk_ids: Tensor, num_experts: int, expert_start: int = 0
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Sorts (token, k) pairs by local expert: int32 `(src_dst, dst_src, expert_sizes)`."""
+    src_dst = topk_ids.new_empty(topk_ids.numel(), dtype=torch.int32)
+    dst_src = torch.empty_like(src_dst)
+    expert_sizes = src_dst.new_empty(max(num_experts, 0))
+    _moe_compute_token_index(src_dst, dst_src, expert_sizes, topk_ids, num_experts, expert_start)
+    return src_dst, dst_src, expert_sizes
+
+
+def moe_expand_input(x: Tensor, dst_src: Tensor, topk: int) -> Tensor:
+    """Row i is `x[dst_src[i] // topk]`, or unspecified where `dst_src[i]` is negative."""
+    out = x.new_empty(dst_src.shape[:1] + x.shape[1:])
+    _moe_expand_input(out, x, dst_src, topk)
+    return out
+
+
+def moe_group_gemm(x: Tensor, weights: Tensor, expert_sizes: Tensor) -> Tensor:
+    """Multiplies each run of `expert_sizes[e]` rows by `weights[e].T`."""
+    out = x.new_empty(x.shape[:1] + weights.shape[1:2])
+    _moe_group_gemm(out, x, weights, expert_sizes)
+    return out
+
+
+def moe_output_reduce_sum(
+    y: Tensor, topk_weights: Tensor, src_dst: Tensor, scale: float = 1.0
+) -> Tensor:
+    """`scale * sum_k topk_weights[t, k] * y[src_dst[t * K + k]]`, in the order of k."""
+    out = y.new_empty(topk_weights.shape[:1] + y.shape[1:])
+    _moe_output_reduce_sum(out, y, topk_weights, src_dst, scale)
+    return out
+
+
+def fused_experts(
+    x: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    *,
+    expert_start: int = 0,
+    shared_expert: SharedExpert | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """The weighted sum of each token's SwiGLU experts, plus `shared_expert` and `residual`."""
+    out = x.new_empty(x.shape)
+    shared = (None,) * 4 if shared_expert is None else shared_expert
+    _fused_experts(out, x, topk_weights, topk_ids, w13, w2, expert_start, *shared, residual)
+    return out
+
+
+def fused_moe(
+    x: Tensor,
+    router_logits: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    topk: int,
+    renormalize: bool = True,
+    *,
+    expert_start: int = 0,
+    shared_expert: SharedExpert | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """`topk_softmax`, then `fused_experts`."""
+    out = x.new_empty(x.shape)
+    shared = (None,) * 4 if shared_expert is None else shared_expert
+    _fused_moe(out, x, router_logits, w13, w2, topk, renormalize, expert_start, *shared, residual)
+    return out
