@@ -1,5 +1,6 @@
 """Fused C++ and CUDA kernels for the hot path of LLM inference."""
 
+from hotops import reference
 from hotops._ops.activation import gelu_and_mul, silu_and_mul
 from hotops._ops.attention import flash_attn_with_block_tables, paged_attention
 from hotops._ops.cache import copy_blocks, reshape_and_cache
@@ -39,6 +40,7 @@ __all__ = [
     "moe_group_gemm",
     "moe_output_reduce_sum",
     "paged_attention",
+    "reference",
     "reshape_and_cache",
     "rms_norm",
     "rope_and_cache",

@@ -1,0 +1,135 @@
+"""The gated delta net."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu, softplus
+
+from hotops.reference._common import rounded, wide
+from hotops.reference._norm import rms_norm
+
+
+def _sequences(
+    state: Tensor, slots: Tensor, cu_seqlens: Tensor, has_state: Tensor | None, pad_slot: int
+) -> Iterator[tuple[slice, Tensor]]:
+    """(rows, a view of its initial state) for each sequence that is neither padding nor empty."""
+    resumes = [True] * len(slots) if has_state is None else has_state.tolist()
+    spans = pairwise(cu_seqlens.tolist())
+    for (begin, end), slot, resume in zip(spans, slots.tolist(), resumes, strict=True):
+        if slot >= 0 and slot != pad_slot and end > begin:
+            yield slice(begin, end), state[slot] if resume else state[slot].zero_()
+
+
+def _unit(x: Tensor) -> Tensor:
+    return rounded(wide(x) * (wide(x).square().sum(-1, keepdim=True) + 1e-6).rsqrt(), x)
+
+
+def causal_conv1d(
+    x: Tensor,
+    weight: Tensor,
+    state: Tensor,
+    slots: Tensor,
+    cu_seqlens: Tensor,
+    *,
+    bias: Tensor | None = None,
+    activation: str | None = "silu",
+    has_state: Tensor | None = None,
+    pad_slot: int = -1,
+) -> Tensor:
+    out = x.new_zeros(x.shape)
+    width = weight.shape[1]
+    for rows, history in _sequences(state, slots, cu_seqlens, has_state, pad_slot):
+        inputs = torch.cat([history.T, wide(x[rows])])
+        y = (inputs.unfold(0, width, 1) * weight).sum(-1)
+        if bias is not None:
+            y += bias
+        out[rows] = silu(y) if activation else y
+        history.copy_(inputs[len(y) :].T)
+    return out
+
+
+def gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    state: Tensor,
+    slots: Tensor,
+    cu_seqlens: Tensor,
+    *,
+    scale: float | None = None,
+    l2norm: bool = True,
+    has_state: Tensor | None = None,
+    pad_slot: int = -1,
+) -> Tensor:
+    scale = q.shape[2] ** -0.5 if scale is None else scale
+    if l2norm:
+        q, k = _unit(q), _unit(k)
+    q, k = (wide(x).repeat_interleave(v.shape[1] // x.shape[1], dim=1)[:, :, None] for x in (q, k))
+    decay, beta = g.to(q.dtype).exp()[..., None, None], beta.to(q.dtype)[..., None]
+    out = q.new_zeros(v.shape)
+    for rows, stored in _sequences(state, slots, cu_seqlens, has_state, pad_slot):
+        memory = stored.to(q.dtype)
+        for t in range(rows.start, rows.stop):
+            memory = memory * decay[t]
+            correction = beta[t] * (v[t] - (memory * k[t]).sum(-1))
+            memory.addcmul_(correction[..., None], k[t])
+            out[t] = (memory * q[t]).sum(-1)
+        stored.copy_(memory)
+    return rounded(scale * out, v)
+
+
+def fused_delta_net(
+    qkv: Tensor,
+    z: Tensor,
+    a: Tensor,
+    b: Tensor,
+    conv_weight: Tensor,
+    a_log: Tensor,
+    dt_bias: Tensor,
+    norm_weight: Tensor,
+    conv_state: Tensor,
+    state: Tensor,
+    slots: Tensor,
+    cu_seqlens: Tensor | None = None,
+    *,
+    conv_bias: Tensor | None = None,
+    eps: float = 1e-6,
+    has_state: Tensor | None = None,
+    pad_slot: int = -1,
+) -> Tensor:
+    if cu_seqlens is None:
+        cu_seqlens = torch.arange(len(qkv) + 1)
+    _, v_heads, v_size, k_size = state.shape
+    k_heads = (qkv.shape[1] - v_heads * v_size) // (2 * k_size)
+    mixed = causal_conv1d(
+        qkv,
+        conv_weight,
+        conv_state,
+        slots,
+        cu_seqlens,
+        bias=conv_bias,
+        has_state=has_state,
+        pad_slot=pad_slot,
+    )
+    q, k, v = mixed.tensor_split([k_heads * k_size, 2 * k_heads * k_size], dim=1)
+    o = gated_delta_rule(
+        q.unflatten(1, (k_heads, k_size)),
+        k.unflatten(1, (k_heads, k_size)),
+        v.unflatten(1, (v_heads, v_size)),
+        -wide(a_log).exp() * softplus(wide(a) + dt_bias),
+        b.sigmoid(),
+        state,
+        slots,
+        cu_seqlens,
+        has_state=has_state,
+        pad_slot=pad_slot,
+    )
+    # Rows of padding give zeros even where their gate is NaN.
+    out = z.new_zeros(z.shape)
+    for rows, _ in _sequences(state, slots, cu_seqlens, None, pad_slot):
+        rms_norm(o[rows], norm_weight, eps, gate=z[rows], out=out[rows])
+    return out

@@ -1,0 +1,100 @@
+"""Mixture of experts."""
+
+import torch
+from torch import Tensor
+
+from hotops._ops.moe import SharedExpert
+from hotops.reference._activation import silu_and_mul
+from hotops.reference._common import ranked, rounded, wide
+from hotops.reference._linear import fused_linear, linear
+
+
+def topk_softmax(logits: Tensor, topk: int, renormalize: bool = True) -> tuple[Tensor, Tensor]:
+    values, ids = ranked(wide(logits))
+    peak = values[:, :1]
+    # The comparison keeps a row finite whose peak is not.
+    mass = torch.where(values == peak, 1.0, (values - peak).exp())
+    total = (mass[:, :topk] if renormalize else mass).sum(-1, keepdim=True)
+    return mass[:, :topk] / total, ids[:, :topk].int()
+
+
+def moe_compute_token_index(
+    topk_ids: Tensor, num_experts: int, expert_start: int = 0
+) -> tuple[Tensor, Tensor, Tensor]:
+    experts = topk_ids.flatten().long() - expert_start
+    is_local = (experts >= 0) & (experts < num_experts)
+    order = experts.where(is_local, num_experts).argsort(stable=True)
+    src_dst = order.argsort().where(is_local, -1)
+    dst_src = order.where(is_local[order], -1)
+    return src_dst.int(), dst_src.int(), experts[is_local].bincount(minlength=num_experts).int()
+
+
+def moe_expand_input(x: Tensor, dst_src: Tensor, topk: int) -> Tensor:
+    return x[dst_src.clamp(min=0) // topk]
+
+
+def moe_group_gemm(x: Tensor, weights: Tensor, expert_sizes: Tensor) -> Tensor:
+    y = x.new_zeros(len(x), weights.shape[1])
+    begin = 0
+    for expert, size in enumerate(expert_sizes.tolist()):
+        if size > 0:
+            linear(x[begin : begin + size], weights[expert], out=y[begin : begin + size])
+        begin += size
+    return y
+
+
+def moe_output_reduce_sum(
+    y: Tensor, topk_weights: Tensor, src_dst: Tensor, scale: float = 1.0
+) -> Tensor:
+    total = wide(y.new_zeros(len(topk_weights), y.shape[1]))
+    for rows, weights in zip(src_dst.reshape(topk_weights.shape).T, topk_weights.T, strict=True):
+        live = rows >= 0
+        total[live] += weights[live, None] * wide(y[rows[live]])
+    return rounded(scale * total, y)
+
+
+def fused_experts(
+    x: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    *,
+    expert_start: int = 0,
+    shared_expert: SharedExpert | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    src_dst, dst_src, sizes = moe_compute_token_index(topk_ids, len(w13), expert_start)
+    rows = moe_expand_input(x, dst_src, topk_ids.shape[1])
+    rows = moe_group_gemm(silu_and_mul(moe_group_gemm(rows, w13, sizes)), w2, sizes)
+    y = moe_output_reduce_sum(rows, topk_weights, src_dst)
+    if shared_expert is not None:
+        gate_proj, up_proj, down_proj, logits = shared_expert
+        shared = linear(fused_linear(x, [gate_proj, up_proj], activation="silu"), down_proj)
+        y += shared if logits is None else logits.sigmoid()[:, None] * shared
+    return y if residual is None else y + residual
+
+
+def fused_moe(
+    x: Tensor,
+    router_logits: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    topk: int,
+    renormalize: bool = True,
+    *,
+    expert_start: int = 0,
+    shared_expert: SharedExpert | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    weights, ids = topk_softmax(router_logits, topk, renormalize)
+    return fused_experts(
+        x,
+        weights,
+        ids,
+        w13,
+        w2,
+        expert_start=expert_start,
+        shared_expert=shared_expert,
+        residual=residual,
+    )
