@@ -19,10 +19,12 @@ from hotops._ops.moe import (
 from hotops._ops.norm import fused_add_rms_norm, rms_norm
 from hotops._ops.rope import rope_and_cache, rotary_embedding
 from hotops._ops.sampling import sample
+from hotops._transformers import PatchReport, patch, unpatch
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "PatchReport",
     "SharedExpert",
     "causal_conv1d",
     "copy_blocks",
@@ -40,6 +42,7 @@ __all__ = [
     "moe_group_gemm",
     "moe_output_reduce_sum",
     "paged_attention",
+    "patch",
     "reference",
     "reshape_and_cache",
     "rms_norm",
@@ -48,4 +51,5 @@ __all__ = [
     "sample",
     "silu_and_mul",
     "topk_softmax",
+    "unpatch",
 ]

@@ -1,0 +1,84 @@
+"""Causal self-attention over a paged cache."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from hotops._layers.batch import Batch, PagedCache
+from hotops._layers.dense import Norm, Projection
+from hotops._ops.attention import flash_attn_with_block_tables, paged_attention
+from hotops._ops.rope import rope_and_cache
+
+
+class Attention(NamedTuple):
+    norm: Norm
+    qkv: Projection
+    output: Projection
+    query_heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    rope: str  # names this layer's table in `Batch.cos_sin`
+    window: int | None = None  # how many keys a token sees, its own included
+    softcap: float = 0.0
+    gated: bool = False  # each query head is followed by the logits of its output gate
+    query_norm: Norm | None = None
+    key_norm: Tensor | None = None  # takes the eps and offset of `query_norm`
+    post_norm: Norm | None = None
+
+    def __call__(self, hidden: Tensor, batch: Batch, cache: PagedCache) -> Tensor:
+        query, key, value, gate = self._split(self.qkv.of_normed(hidden, self.norm))
+        query_norm, eps, offset = self.query_norm or (None, 0.0, 0.0)
+        rope_and_cache(
+            batch.positions,
+            query,
+            key,
+            value,
+            batch.cos_sin[self.rope],
+            cache.key_slots,
+            cache.value_slots,
+            cache.pages.slot_mapping,
+            query_norm=query_norm,
+            key_norm=self.key_norm,
+            eps=eps,
+            weight_offset=offset,
+        )
+        attended = self._attend(query, gate, batch, cache)
+        return self.output.added_to(hidden, attended.flatten(1), self.post_norm)
+
+    def _split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        heads = [self.query_heads * (2 if self.gated else 1), self.kv_heads, self.kv_heads]
+        query, key, value = qkv.view(-1, sum(heads), self.head_size).split_with_sizes(heads, 1)
+        if self.gated:
+            return query[:, 0::2], key, value, query[:, 1::2]
+        return query, key, value, None
+
+    def _attend(
+        self, query: Tensor, gate: Tensor | None, batch: Batch, cache: PagedCache
+    ) -> Tensor:
+        out = query.new_empty(query.shape)
+        inputs = (query, cache.keys, cache.values, cache.pages.block_tables)
+        window_left = -1 if self.window is None else self.window - 1
+        if batch.cu_seqlens is None:
+            paged_attention(
+                *inputs,
+                cache.pages.seq_lens,
+                scale=self.scale,
+                window_left=window_left,
+                softcap=self.softcap,
+                gate=gate,
+                out=out,
+            )
+        else:
+            flash_attn_with_block_tables(
+                *inputs,
+                batch.cu_seqlens,
+                cache.pages.seq_lens,
+                batch.max_seqlen,
+                scale=self.scale,
+                window_left=window_left,
+                softcap=self.softcap,
+                gate=gate,
+                out=out,
+            )
+        return out

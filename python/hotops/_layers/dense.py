@@ -1,0 +1,64 @@
+"""Norms, projections and the gated MLP."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from hotops._ops.linear import fused_linear
+from hotops._ops.norm import rms_norm
+
+
+class Norm(NamedTuple):
+    """An RMS norm whose factor is `weight + offset`."""
+
+    weight: Tensor
+    eps: float
+    offset: float = 0.0
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.weight, self.eps, weight_offset=self.offset)
+
+
+class Projection(NamedTuple):
+    """Linear layers that share an input; their results lie side by side."""
+
+    weights: Sequence[Tensor]
+    biases: Sequence[Tensor] = ()
+
+    def of_normed(
+        self,
+        x: Tensor,
+        norm: Norm,
+        *,
+        activation: str | None = None,
+        norm_out: Tensor | None = None,
+    ) -> Tensor:
+        return fused_linear(
+            x,
+            self.weights,
+            self.biases,
+            norm_weight=norm.weight,
+            eps=norm.eps,
+            weight_offset=norm.offset,
+            norm_out=norm_out,
+            activation=activation,
+        )
+
+    def added_to(self, residual: Tensor, x: Tensor, post_norm: Norm | None = None) -> Tensor:
+        """`residual + post_norm(projection(x))`."""
+        if post_norm is None:
+            return fused_linear(x, self.weights, self.biases, residual=residual)
+        return post_norm(fused_linear(x, self.weights, self.biases)).add_(residual)
+
+
+class MLP(NamedTuple):
+    norm: Norm
+    gate_up: Projection
+    activation: str
+    down: Projection
+    post_norm: Norm | None = None
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        inner = self.gate_up.of_normed(hidden, self.norm, activation=self.activation)
+        return self.down.added_to(hidden, inner, self.post_norm)

@@ -1,0 +1,36 @@
+"""A mixture of SwiGLU experts."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from hotops._layers.dense import Norm, Projection
+from hotops._ops.moe import SharedExpert, fused_moe
+
+
+class MixtureOfExperts(NamedTuple):
+    norm: Norm
+    router: Projection  # a column for each expert, then one for the gate of `shared_expert`
+    w13: Tensor
+    w2: Tensor
+    topk: int
+    renormalize: bool
+    shared_expert: SharedExpert | None = None
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        normed = hidden.new_empty(hidden.shape)
+        logits = self.router.of_normed(hidden, self.norm, norm_out=normed)
+        shared_expert = self.shared_expert
+        if shared_expert is not None:
+            shared_expert = shared_expert._replace(logits=logits[:, -1])
+            logits = logits[:, :-1]
+        return fused_moe(
+            normed,
+            logits,
+            self.w13,
+            self.w2,
+            self.topk,
+            self.renormalize,
+            shared_expert=shared_expert,
+            residual=hidden,
+        )

@@ -1,0 +1,76 @@
+"""From logits to the next tokens, in tensors that stay in place so that a graph can hold them."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from hotops._ops.sampling import sample
+from hotops._transformers.rules import Choice, Stop
+
+
+class Chooser:
+    """Writes each step's choice into `tokens`.
+
+    With `ends`, it also follows on the device which sequences have ended, and pads them.
+    """
+
+    def __init__(self, choice: Choice, ends: Stop | None, prompt: Tensor, logits: Tensor) -> None:
+        sequences, vocabulary = logits.shape
+        self._choice = choice
+        self.tokens = logits.new_zeros(sequences, dtype=torch.int64)
+        self._seeds = torch.zeros_like(self.tokens)
+        if choice.temperature:
+            self._seeds.random_()
+
+        self._penalties = None
+        if choice.repetition_penalty != 1:
+            # Placeholders for images may lie past the vocabulary; they go to a spare column.
+            seen = prompt[:, choice.penalised_from :].to(self.tokens).clamp(max=vocabulary)
+            penalties = logits.new_ones(sequences, vocabulary + 1, dtype=torch.float32)
+            self._penalties = penalties.scatter_(1, seen, choice.repetition_penalty)[:, :-1]
+
+        banned = {token: n for token, n in choice.banned.items() if 0 <= token < vocabulary}
+        self._ban_ends = set(banned.values())
+        self._banned_tokens = self._upload(list(banned))
+        self._ban_lengths = self._upload(list(banned.values()))
+        self._bans = logits.new_full((sequences, len(banned)), -math.inf)
+
+        self.ended = None
+        if ends is not None and ends.pad_token is not None:
+            self.ended = torch.zeros_like(self.tokens, dtype=torch.bool)
+            self._eos_tokens = self._upload(sorted(ends.eos_tokens))
+            self._pad_token = self._upload([ends.pad_token])
+
+    def prepare(self, count: int) -> None:
+        """Call before choosing the token that follows `count` new ones. No part of a graph."""
+        if count in self._ban_ends:
+            self._bans.masked_fill_(self._ban_lengths <= count, 0)
+
+    def choose(self, logits: Tensor, counts: Tensor) -> None:
+        """Overwrites `logits`. `counts` holds, for each sequence, how many new tokens there are."""
+        choice = self._choice
+        if self._ban_ends:
+            logits.index_add_(1, self._banned_tokens, self._bans)
+        if self._penalties is not None:
+            logits = torch.where(logits < 0, logits * self._penalties, logits / self._penalties)
+        tokens = sample(
+            logits,
+            self._seeds,
+            counts,
+            temperature=choice.temperature,
+            top_k=choice.top_k,
+            top_p=choice.top_p,
+            min_p=choice.min_p,
+        )
+        if self._penalties is not None:
+            self._penalties.scatter_(1, tokens[:, None], choice.repetition_penalty)
+        if self.ended is None:
+            self.tokens.copy_(tokens)
+        else:
+            torch.where(self.ended, self._pad_token, tokens, out=self.tokens)
+            self.ended.logical_or_((tokens[:, None] == self._eos_tokens).any(1))
+
+    def _upload(self, numbers: list[int]) -> Tensor:
+        on_host = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+        return on_host.to(self.tokens.device, non_blocking=True)

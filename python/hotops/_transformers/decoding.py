@@ -1,0 +1,137 @@
+"""The fast loop: after the prompt, each step is a fixed list of kernels on fixed tensors."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hotops._layers import Batch, PagedCache, Projection
+from hotops._transformers.cache import Past
+from hotops._transformers.choosing import Chooser
+from hotops._transformers.graphs import GraphRecorder
+from hotops._transformers.reading import Decoder
+from hotops._transformers.rules import Stop
+from hotops._transformers.transcript import Transcript
+
+_MAX_STRETCH = 2048
+_MIN_STEPS_TO_RECORD = 3
+
+
+class Head(NamedTuple):
+    projection: Projection
+    softcap: float | None
+
+
+@dataclass
+class FastLoop:
+    """Decodes in stretches, each as long as the room that the cache can afford to reserve."""
+
+    decoder: Decoder
+    head: Head
+    past: Past
+    live: Tensor  # the prompt's mask
+    last_positions: Tensor  # the prompt's last column of `position_ids`
+    chooser: Chooser
+    stop: Stop
+    transcript: Transcript
+    recorder: GraphRecorder | None
+
+    def run(self, prompt_logits: Tensor) -> None:
+        self.chooser.choose(prompt_logits, torch.zeros_like(self.chooser.tokens))
+        self.transcript.add(self.chooser.tokens)
+        count = 1
+        longest = min(self.past.affordable_columns(), _MAX_STRETCH)
+        while count < self.stop.max_new_tokens and not self._is_over():
+            steps = min(self.stop.max_new_tokens - count, longest)
+            self.past.reserve(steps)
+            self._run_stretch(count, steps)
+            # Steps past the end wrote into spare columns, which the cache never shows.
+            self.transcript.catch_up()
+            self.past.commit(len(self.transcript) - count)
+            count = len(self.transcript)
+        self.transcript.catch_up()
+
+    def _is_over(self) -> bool:
+        return self.transcript.is_complete or time.time() > self.stop.deadline
+
+    def _run_stretch(self, count: int, steps: int) -> None:
+        step = _Step(self, count, steps)
+        run: Callable[[], None] = step
+        with torch.inference_mode():
+            for index in range(steps):
+                self.chooser.prepare(count + index)
+                step.prepare(index)
+                if index == 0 and self.recorder is not None and steps >= _MIN_STEPS_TO_RECORD:
+                    run = self.recorder.run_and_record(step)
+                else:
+                    run()
+                self.transcript.add(self.chooser.tokens)
+                if self._is_over():
+                    return
+
+
+class _Step:
+    """One step, from `chooser.tokens` to the next. It may run `steps` times."""
+
+    def __init__(self, loop: FastLoop, count: int, steps: int) -> None:
+        self._loop = loop
+        decoder, sequences = loop.decoder, len(loop.live)
+        self._embed = decoder.module.embed_tokens
+        self._freezes_states = loop.past.has_states
+
+        ahead = torch.arange(count, count + steps, device=decoder.device)
+        self._positions = loop.last_positions + ahead
+        self._follows_length = decoder.rope.depends_on_length
+        if self._follows_length:
+            self._tables = {
+                name: table.repeat_interleave(steps, dim=0)
+                for name, table in decoder.rope.tables(self._positions[..., :1], sequences).items()
+            }
+        else:
+            self._tables = decoder.rope.tables(self._positions, sequences)
+
+        live = torch.nn.functional.pad(loop.live, (0, count - 1 + steps), value=True)
+        self._pasts = loop.past.open(live, steps)
+        pages = {id(past.pages): past.pages for past in self._pasts if isinstance(past, PagedCache)}
+
+        # All that changes from step to step rises by one, so one kernel advances it.
+        counters = [
+            torch.full_like(loop.chooser.tokens, count),
+            torch.arange(sequences, device=decoder.device) * steps,
+        ]
+        for whole_stretch in pages.values():
+            counters += [whole_stretch.slot_mapping[::steps], whole_stretch.seq_lens - steps + 1]
+        self._counters = torch.stack(counters)
+        self._counts, rope_rows, *rest = self._counters.unbind()
+        self._batch = Batch(rope_rows, self._tables)
+        for key, slots, lengths in zip(list(pages), rest[0::2], rest[1::2], strict=True):
+            pages[key] = pages[key]._replace(slot_mapping=slots, seq_lens=lengths)
+        self._pasts = [
+            past._replace(pages=pages[id(past.pages)]) if isinstance(past, PagedCache) else past
+            for past in self._pasts
+        ]
+
+    def prepare(self, index: int) -> None:
+        """Call before step `index`. No part of a graph."""
+        if self._follows_length:
+            sequences, steps = len(self._counts), self._positions.shape[-1]
+            positions = self._positions[..., index : index + 1]
+            for name, rows in self._loop.decoder.rope.tables(positions, sequences).items():
+                self._tables[name][index::steps] = rows
+
+    def __call__(self) -> None:
+        loop = self._loop
+        if self._freezes_states and loop.chooser.ended is not None:
+            # A state cannot be rewound, so steps past the end are made padding.
+            loop.past.state_slots.masked_fill_(loop.chooser.ended.all(), -1)
+        hidden = self._embed(loop.chooser.tokens)
+        for layer, past in zip(loop.decoder.layers, self._pasts, strict=True):
+            hidden = layer(hidden, self._batch, past)
+        logits = loop.head.projection.of_normed(hidden, loop.decoder.norm)
+        if loop.head.softcap is not None:
+            logits.div_(loop.head.softcap).tanh_().mul_(loop.head.softcap)
+        loop.chooser.choose(logits, self._counts)
+        self._counters.add_(1)

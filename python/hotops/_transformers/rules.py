@@ -1,0 +1,105 @@
+"""Reads the logits processors and stopping criteria that `generate` has prepared."""
+
+import math
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from transformers import generation
+
+from hotops._transformers.fallback import UnsupportedError
+
+# The processors that the fast loop has, in the order in which it applies them.
+_PROCESSORS = (
+    generation.RepetitionPenaltyLogitsProcessor,
+    generation.MinLengthLogitsProcessor,
+    generation.MinNewTokensLengthLogitsProcessor,
+    generation.SuppressTokensLogitsProcessor,
+    generation.TemperatureLogitsWarper,
+    generation.TopKLogitsWarper,
+    generation.TopPLogitsWarper,
+    generation.MinPLogitsWarper,
+)
+
+
+@dataclass
+class Choice:
+    """How a token is chosen."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    penalised_from: int = 0  # the first column of the prompt that counts as seen
+    banned: dict[int, int] = field(default_factory=dict)  # token: for how many new tokens
+
+    def ban(self, tokens: Any, count: int) -> None:
+        for token in tokens.flatten().tolist():
+            if count > self.banned.get(token, 0):
+                self.banned[token] = count
+
+
+@dataclass
+class Stop:
+    """When a sequence ends."""
+
+    max_new_tokens: int = sys.maxsize
+    deadline: float = math.inf
+    eos_tokens: set[int] = field(default_factory=set)
+    pad_token: int | None = None  # what follows a sequence's end, if there are end tokens
+    strings: list[Callable[..., Any]] = field(default_factory=list)
+
+
+def read_choice(processors: Any, do_sample: bool, prompt_length: int) -> Choice:
+    choice = Choice()
+    expected = iter(_PROCESSORS)
+    for processor in processors:
+        is_usual = getattr(processor, "min_tokens_to_keep", 1) == 1
+        is_usual &= getattr(processor, "filter_value", -math.inf) == -math.inf
+        if type(processor) not in expected or not is_usual:
+            raise UnsupportedError(f"of the logits processor {type(processor).__name__}")
+        match processor:
+            case generation.RepetitionPenaltyLogitsProcessor():
+                choice.repetition_penalty = processor.penalty
+                choice.penalised_from = processor.prompt_ignore_length or 0
+            case generation.MinLengthLogitsProcessor():
+                choice.ban(processor.eos_token_id, processor.min_length - prompt_length)
+            case generation.MinNewTokensLengthLogitsProcessor():
+                length = processor.prompt_length_to_skip + processor.min_new_tokens
+                choice.ban(processor.eos_token_id, length - prompt_length)
+            case generation.SuppressTokensLogitsProcessor():
+                choice.ban(processor.suppress_tokens, sys.maxsize)
+            case generation.TemperatureLogitsWarper():
+                choice.temperature = processor.temperature
+            case generation.TopKLogitsWarper():
+                choice.top_k = processor.top_k
+            case generation.TopPLogitsWarper() if processor.top_p == 0:
+                choice.top_k = 1
+            case generation.TopPLogitsWarper():
+                choice.top_p = processor.top_p
+            case generation.MinPLogitsWarper():
+                choice.min_p = processor.min_p
+    if choice.penalised_from > prompt_length:
+        raise UnsupportedError("the repetition penalty ignores more than the prompt")
+    if not do_sample:
+        choice.temperature = 0.0
+    return choice
+
+
+def read_stop(criteria: Any, pad_token: Any, prompt_length: int) -> Stop:
+    stop = Stop()
+    for criterion in criteria:
+        if type(criterion) is generation.MaxLengthCriteria:
+            stop.max_new_tokens = min(stop.max_new_tokens, criterion.max_length - prompt_length)
+        elif type(criterion) is generation.MaxTimeCriteria:
+            stop.deadline = min(stop.deadline, criterion.initial_timestamp + criterion.max_time)
+        elif type(criterion) is generation.EosTokenCriteria and pad_token is not None:
+            stop.eos_tokens.update(criterion.eos_token_id.flatten().tolist())
+            stop.pad_token = int(pad_token)
+        elif type(criterion) is generation.StopStringCriteria:
+            stop.strings.append(criterion)
+        else:
+            raise UnsupportedError(f"of the stopping criterion {type(criterion).__name__}")
+    return stop
