@@ -1,0 +1,219 @@
+"""`model.generate` against the unpatched model, on the CPU, with the GPU's lag and without."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from tiny_models import CACHE_KINDS, FAMILIES, announced, build, patched, prompts
+
+from hotops._transformers import generation
+
+
+@pytest.fixture(params=[0, generation.LAG["cuda"]], ids=["prompt", "lagging"])
+def lag(request, monkeypatch):
+    monkeypatch.setitem(generation.LAG, "cpu", request.param)
+
+
+class Recorder:
+    def __init__(self):
+        self.calls = []
+
+    def put(self, tokens):
+        self.calls.append(tokens.tolist())
+
+    def end(self):
+        self.calls.append("end")
+
+
+def assert_same_tokens(model, ours=None, **options):
+    expected = model.generate(**options)
+    assert torch.equal((ours or patched(model)).generate(**options), expected)
+    return expected
+
+
+def end_tokens(model, inputs, steps):
+    """For each sequence, the token that it generates at its step."""
+    tokens = model.generate(**inputs, max_new_tokens=max(steps) + 1)
+    return [int(row[inputs["input_ids"].shape[1] + n]) for row, n in zip(tokens, steps, strict=True)]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_greedy_while_the_cache_grows(family):
+    assert_same_tokens(build(family), **prompts([9, 4, 7]), max_new_tokens=40)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        dict(max_new_tokens=1),
+        dict(max_new_tokens=2),
+        dict(max_length=15),
+        dict(max_new_tokens=20, repetition_penalty=1.7),
+        dict(max_new_tokens=20, repetition_penalty=0.6),
+        dict(max_new_tokens=9, suppress_tokens=list(range(40, 140))),
+        dict(max_new_tokens=30, min_new_tokens=6, eos_token_id=list(range(100))),
+        dict(max_new_tokens=30, min_length=13, eos_token_id=[*range(100), 9999]),
+        dict(max_new_tokens=9, prefill_chunk_size=4),
+        dict(max_new_tokens=10**9, eos_token_id=list(range(30))),
+        dict(max_new_tokens=9, do_sample=True, top_k=1, num_return_sequences=2),
+        dict(max_new_tokens=9, do_sample=True, top_p=0.0),
+        dict(max_new_tokens=9, do_sample=True, top_p=1e-6),
+        dict(max_new_tokens=9, do_sample=True, min_p=1.0),
+        dict(max_new_tokens=9, do_sample=True, temperature=1e-5),
+        dict(max_new_tokens=500, max_time=0.0),
+    ],
+    ids=lambda options: "-".join(options),
+)
+def test_options_of_the_fast_loop(options, lag):
+    assert_same_tokens(build("qwen3"), **prompts([9, 4, 7]), **options)
+
+
+def test_prompt_of_embeddings():
+    model, inputs = build("qwen3"), prompts([9, 4])
+    inputs["inputs_embeds"] = model.get_input_embeddings()(inputs.pop("input_ids"))
+    assert_same_tokens(model, **inputs, max_new_tokens=9, repetition_penalty=1.5)
+
+
+def test_streamer_sees_what_it_would_unpatched(lag):
+    model, inputs = build("qwen3"), prompts([9, 4])
+    options = dict(inputs, max_new_tokens=30, eos_token_id=end_tokens(model, inputs, [3, 8]))
+    ours, theirs = Recorder(), Recorder()
+    patched(model).generate(**options, streamer=ours)
+    model.generate(**options, streamer=theirs)
+    assert ours.calls == theirs.calls
+    assert len(ours.calls) < 30
+
+
+@pytest.mark.parametrize("steps", [[0, 0], [2, 6], [15, 16], [17, 3]], ids=str)
+@pytest.mark.parametrize("family", CACHE_KINDS)
+def test_returned_cache_ends_where_the_text_does(family, steps, lag):
+    model, inputs = build(family), prompts([9, 6])
+    options = dict(inputs, max_new_tokens=40, return_dict_in_generate=True, repetition_penalty=9.0)
+    free = model.generate(**options).sequences
+    options["eos_token_id"] = [int(free[row, 9 + step]) for row, step in enumerate(steps)]
+
+    def next_logits(model):
+        result = model.generate(**options)
+        model.generate(**prompts([9, 6], seed=2), max_new_tokens=3)  # must not touch `result`
+        ids, cache = result.sequences, result.past_key_values
+        assert cache.get_seq_length() == ids.shape[1] - 1
+        mask = torch.nn.functional.pad(inputs["attention_mask"], (0, ids.shape[1] - 9), value=1)
+        return ids, model(ids[:, -1:], mask, past_key_values=cache).logits
+
+    torch.testing.assert_close(next_logits(patched(model)), next_logits(model), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("more", [0, 5])
+@pytest.mark.parametrize("family", CACHE_KINDS)
+def test_second_turn_on_the_users_cache(family, more, lag):
+    model = build(family)
+
+    def two_turns(model):
+        cache = transformers.DynamicCache(config=model.config)
+        ids = model.generate(**prompts([9]), max_new_tokens=5, past_key_values=cache)
+        ids = torch.cat([ids, torch.arange(3, 3 + more)[None]], dim=1)
+        mask = torch.ones_like(ids)
+        return model.generate(ids, attention_mask=mask, max_new_tokens=20, past_key_values=cache)
+
+    assert torch.equal(two_turns(patched(model)), two_turns(model))
+
+
+def test_padding_between_turns():
+    inputs = prompts([12, 9])
+    inputs["attention_mask"][:, 6:8] = 0
+    assert_same_tokens(build("llama"), **inputs, max_new_tokens=25)
+
+
+def test_same_seed_gives_the_same_text():
+    model = patched(build("qwen3_5_moe_text"))
+
+    def text(seed):
+        torch.manual_seed(seed)
+        options = dict(do_sample=True, top_k=20, top_p=0.95, num_return_sequences=2)
+        return model.generate(**prompts([5]), max_new_tokens=20, **options)
+
+    assert torch.equal(text(1), text(1))
+    assert not torch.equal(text(1), text(2))
+    assert not torch.equal(*text(1))
+
+
+def test_samples_follow_the_distribution_at_every_step():
+    model = patched(build("qwen3"))
+    model.lm_head.weight.zero_()
+    torch.manual_seed(0)
+    tokens = model.generate(**prompts([1] * 20), max_new_tokens=40, do_sample=True, top_k=4)[:, 1:]
+    assert (tokens.flatten().bincount() - 200).abs().max() < 50
+    assert 0.18 < (tokens[:, 1:] == tokens[:, :-1]).float().mean() < 0.32
+    assert 0.15 < (tokens[:, 17:] == tokens[:, 1:-16]).float().mean() < 0.35
+
+
+class Odd(transformers.LogitsProcessor):
+    def __call__(self, input_ids, scores):
+        return scores.index_fill(1, torch.arange(0, scores.shape[1], 2), -torch.inf)
+
+
+class Twelve(transformers.StoppingCriteria):
+    def __call__(self, input_ids, scores, **_):
+        return torch.full([len(input_ids)], input_ids.shape[1] >= 12)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        (dict(num_beams=3), "num_beams"),
+        (dict(logits_processor=[Odd()]), "Odd"),
+        (dict(stopping_criteria=[Twelve()]), "Twelve"),
+        (dict(no_repeat_ngram_size=1), "NoRepeatNGram"),
+        (dict(use_cache=False), "use_cache"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+@pytest.mark.parametrize("family", CACHE_KINDS)
+def test_other_options_take_transformers_loop_and_say_so_once(family, options, reason):
+    model = build(family)
+    ours = patched(model)
+    with announced(reason):
+        for _ in range(2):
+            assert_same_tokens(model, ours, **prompts([9, 4]), max_new_tokens=5, **options)
+
+
+def test_scores_are_returned():
+    model = build("qwen3")
+    options = dict(prompts([5]), max_new_tokens=3, return_dict_in_generate=True, output_scores=True)
+    with announced("output_scores"):
+        scores = patched(model).generate(**options).scores
+    torch.testing.assert_close(scores, model.generate(**options).scores, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_assisted_decoding(family):
+    model = build(family)
+    assistant = copy.deepcopy(model)
+    assistant.model.norm.weight[:20] = 0
+    options = dict(prompts([9]), max_new_tokens=12)
+    with announced("decoding is assisted"):
+        tokens = patched(model).generate(**options, assistant_model=patched(assistant))
+    assert torch.equal(tokens, model.generate(**options))
+
+
+def test_prompts_that_end_in_padding():
+    inputs = {name: tensor.flip(1) for name, tensor in prompts([9, 4]).items()}
+    with announced("own layers run this call, because a prompt ends in padding"):
+        assert_same_tokens(build("llama"), **inputs, max_new_tokens=4)
+
+
+def test_hook_on_the_model_sees_every_step():
+    model, calls = patched(build("llama")), []
+    model.register_forward_hook(lambda *_: calls.append(1))
+    with announced("forward hooks"):
+        model.generate(**prompts([4]), max_new_tokens=5)
+    assert len(calls) == 5
+
+
+def test_returned_cache_holds_little_more_than_its_tokens():
+    model = patched(build("qwen3", vocab_size=20_000))
+    options = dict(max_new_tokens=10**6, eos_token_id=list(range(5_000)))
+    result = model.generate(**prompts([9]), **options, return_dict_in_generate=True)
+    keys = result.past_key_values.layers[0].keys
+    assert keys.untyped_storage().nbytes() <= keys.nbytes + 32 * keys[:, :, 0].nbytes

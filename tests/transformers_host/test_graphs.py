@@ -1,0 +1,98 @@
+"""The fast loop on each device: on a GPU it replays a graph and runs ahead of the host."""
+
+import pytest
+import torch
+from tiny_models import CACHE_KINDS, assert_close, build, patched, prompts
+
+import hotops
+from hotops._transformers import decoding
+from hotops._transformers.graphs import eager_decoding
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+SAMPLING = dict(do_sample=True, top_k=20, top_p=0.95, repetition_penalty=1.2)
+
+
+@pytest.mark.parametrize("family", CACHE_KINDS)
+def test_graphed_and_eager_decoding_give_the_same_tokens(family, device):
+    model = patched(build(family, device).bfloat16())
+    options = dict(SAMPLING, max_new_tokens=40, min_new_tokens=20, eos_token_id=[7, 8])
+
+    def text(lengths):
+        torch.manual_seed(0)
+        return model.generate(**prompts(lengths, device), **options)
+
+    for lengths in ([9], [9, 4, 7]):
+        with eager_decoding():
+            expected = text(lengths)
+        with torch.inference_mode():
+            assert torch.equal(text(lengths), expected)
+        assert torch.equal(text(lengths), expected)
+
+
+@pytest.mark.parametrize("family", CACHE_KINDS)
+def test_tokens_and_cache_are_the_unpatched_models(family, device):
+    model, inputs = build(family, device), prompts([9], device)
+    options = dict(inputs, max_new_tokens=30, repetition_penalty=9.0, return_dict_in_generate=True)
+    options["eos_token_id"] = int(model.generate(**options).sequences[0, 9 + 20])
+    ours, theirs = patched(model).generate(**options), model.generate(**options)
+    assert torch.equal(ours.sequences, theirs.sequences)
+    last = ours.sequences[:, -1:]
+    assert_close(*(model(last, past_key_values=r.past_key_values).logits for r in (ours, theirs)))
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, torch.OutOfMemoryError])
+@pytest.mark.parametrize("failing_call", [1, 2], ids=["first step", "capture"])
+def test_failure_leaves_the_model_usable(error, failing_call, device, monkeypatch):
+    model = patched(build("qwen3_5_moe_text", device))
+    options = dict(prompts([9, 4], device), max_new_tokens=12)
+    expected = model.generate(**options)
+    step, calls = decoding._Step.__call__, []
+
+    def failing(self):
+        step(self)
+        calls.append(1)
+        if len(calls) >= failing_call:
+            raise error
+
+    with monkeypatch.context() as patcher:
+        patcher.setattr(decoding._Step, "__call__", failing)
+        with pytest.raises(error):
+            model.generate(**options)
+    assert torch.equal(model.generate(**options), expected)
+
+
+@needs_gpu
+def test_a_step_is_one_graph_and_no_wait():
+    model = patched(build("qwen3_5_moe_text", "cuda", vocab_size=50_000).bfloat16())
+
+    def calls(tokens):
+        options = dict(SAMPLING, max_new_tokens=tokens, min_new_tokens=tokens, eos_token_id=7)
+        inputs = prompts([9, 4], "cuda")
+        with torch.profiler.profile() as profile:
+            model.generate(**inputs, **options)
+        names = [event.name for event in profile.events()]
+        kinds = ("cudaGraphLaunch", "cudaStreamSynchronize", "cudaDeviceSynchronize", "hotops::")
+        return torch.tensor([sum(name.startswith(kind) for name in names) for kind in kinds])
+
+    calls(10)
+    assert (calls(30) - calls(10)).tolist() == [20, 0, 0, 0]
+
+
+@needs_gpu
+@pytest.mark.parametrize("family", CACHE_KINDS)
+def test_peak_memory_and_none_is_kept(family):
+    model = build(family, "cuda", vocab_size=50_000).bfloat16()
+    options = dict(prompts([200, 150], "cuda"), max_new_tokens=10**6, **SAMPLING)
+    options["eos_token_id"] = list(range(5_000))
+
+    def peak():
+        torch.cuda.reset_peak_memory_stats()
+        model.generate(**options)
+        return torch.cuda.max_memory_allocated()
+
+    unpatched = peak()
+    hotops.patch(model)
+    assert peak() <= 1.05 * unpatched
+    held = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+    peak()
+    assert (torch.cuda.memory_allocated(), torch.cuda.memory_reserved()) == held

@@ -1,0 +1,125 @@
+"""Tiny models of every family, at awkward sizes and with every parameter random."""
+
+import copy
+import warnings
+from contextlib import contextmanager
+
+import torch
+import transformers
+
+import hotops
+
+VOCABULARY = 131
+PAD = 0
+
+_TEXT = dict(
+    vocab_size=VOCABULARY,
+    hidden_size=72,
+    intermediate_size=100,
+    num_hidden_layers=2,
+    num_attention_heads=6,
+    num_key_value_heads=2,
+    head_dim=24,
+    max_position_embeddings=256,
+    pad_token_id=PAD,
+    bos_token_id=None,
+    eos_token_id=None,
+)
+_HALF_SLIDING = dict(sliding_window=5, layer_types=["sliding_attention", "full_attention"])
+_GEMMA = dict(_HALF_SLIDING, query_pre_attn_scalar=20, final_logit_softcapping=3.0)
+_EXPERTS = dict(num_experts=5, num_experts_per_tok=2, moe_intermediate_size=44)
+_HYBRID = dict(
+    layer_types=["linear_attention", "full_attention"],
+    linear_num_key_heads=2,
+    linear_num_value_heads=4,
+    linear_key_head_dim=16,
+    linear_value_head_dim=24,
+    rope_parameters=dict(
+        rope_type="default", rope_theta=100.0, partial_rotary_factor=0.5, mrope_section=[2, 2, 2]
+    ),
+)
+
+FAMILIES = {
+    "llama": dict(attention_bias=True, mlp_bias=True, tie_word_embeddings=True),
+    "mistral": dict(sliding_window=5),
+    "mixtral": dict(num_local_experts=3, num_experts_per_tok=2),
+    "qwen2": dict(_HALF_SLIDING, use_sliding_window=True),
+    "qwen3": dict(),
+    "qwen3_moe": dict(_EXPERTS, norm_topk_prob=False, mlp_only_layers=[0]),
+    "gemma2": dict(_GEMMA, attn_logit_softcapping=2.0),
+    "gemma3_text": _GEMMA,
+    "qwen3_5_text": _HYBRID,
+    "qwen3_5_moe_text": dict(_HYBRID, **_EXPERTS, shared_expert_intermediate_size=52),
+}
+# One of each kind of cache: full, sliding beside full, and recurrent beside full.
+CACHE_KINDS = ["llama", "gemma3_text", "qwen3_5_moe_text"]
+
+
+def text_config(family, **changes):
+    options = copy.deepcopy({**_TEXT, **FAMILIES[family], **changes})
+    return transformers.AutoConfig.for_model(family, **options)
+
+
+def randomised(model):
+    generator = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            noise = torch.randn(weight.shape, generator=generator)
+            if weight.ndim > 1:
+                weight.copy_(noise * weight.shape[-1] ** -0.5)
+            else:
+                is_one = "norm" in name and bool((weight == 1).all())
+                weight.copy_(noise * 0.3 + is_one)
+    return model.eval()
+
+
+def build(family, device="cpu", **changes):
+    # Only eager attention applies Gemma 2's soft cap.
+    attention = "eager" if family == "gemma2" else "sdpa"
+    config = text_config(family, **changes)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+    return randomised(model).to(device)
+
+
+def patched(model):
+    """A patched copy."""
+    model = copy.deepcopy(model)
+    assert hotops.patch(model).replaced
+    return model
+
+
+def prompts(lengths, device="cpu", seed=1):
+    """Left-padded `input_ids` and `attention_mask`."""
+    width = max(lengths)
+    generator = torch.Generator().manual_seed(seed)
+    ids = torch.randint(1, 120, (len(lengths), width), generator=generator)
+    mask = (torch.arange(width) >= width - torch.tensor(lengths)[:, None]).long()
+    return dict(input_ids=(ids * mask).to(device), attention_mask=mask.to(device))
+
+
+def logits_in_pieces(model, inputs, pieces, cache=None):
+    """The logits of the unmasked tokens, fed `pieces` columns at a time, and the cache."""
+    ids, mask = inputs["input_ids"], inputs["attention_mask"]
+    start = 0 if cache is None else cache.get_seq_length()
+    logits = []
+    for piece in pieces:
+        stop = start + piece
+        output = model(ids[:, start:stop], mask[:, :stop], past_key_values=cache, use_cache=True)
+        logits.append(output.logits[mask[:, start:stop].bool()].float())
+        cache, start = output.past_key_values, stop
+    return torch.cat(logits), cache
+
+
+def assert_close(actual, expected):
+    """For float32 models, whose logits are of order 1."""
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+
+
+@contextmanager
+def announced(reason):
+    """Expects hotops to hand work back to transformers, and to say `reason` exactly once."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    messages = [str(warning.message) for warning in caught]
+    assert sum(m.startswith("hotops") and reason in m for m in messages) == 1, messages
