@@ -2,11 +2,10 @@
 
 import copy
 
+import hotops
 import pytest
 import torch
 import transformers
-
-import hotops
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

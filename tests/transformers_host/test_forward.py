@@ -2,6 +2,7 @@
 
 import copy
 
+import hotops
 import pytest
 import torch
 from tiny_models import (
@@ -15,8 +16,6 @@ from tiny_models import (
     prompts,
 )
 from transformers import DynamicCache, StaticCache
-
-import hotops
 
 PIECES = [11, 1, 1, 4, 1, 20, 1]
 LENGTHS = [39, 31, 35]

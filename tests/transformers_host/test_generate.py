@@ -5,9 +5,8 @@ import copy
 import pytest
 import torch
 import transformers
-from tiny_models import CACHE_KINDS, FAMILIES, announced, build, patched, prompts
-
 from hotops._transformers import generation
+from tiny_models import CACHE_KINDS, FAMILIES, announced, build, patched, prompts
 
 
 @pytest.fixture(params=[0, generation.LAG["cuda"]], ids=["prompt", "lagging"])
@@ -35,7 +34,9 @@ def assert_same_tokens(model, ours=None, **options):
 def end_tokens(model, inputs, steps):
     """For each sequence, the token that it generates at its step."""
     tokens = model.generate(**inputs, max_new_tokens=max(steps) + 1)
-    return [int(row[inputs["input_ids"].shape[1] + n]) for row, n in zip(tokens, steps, strict=True)]
+    return [
+        int(row[inputs["input_ids"].shape[1] + n]) for row, n in zip(tokens, steps, strict=True)
+    ]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

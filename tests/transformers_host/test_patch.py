@@ -7,13 +7,12 @@ import subprocess
 import sys
 import weakref
 
+import hotops
 import pytest
 import torch
 import transformers
 from tiny_models import announced, assert_close, build, patched, prompts
 from torch import nn
-
-import hotops
 
 
 def native_ops(model):

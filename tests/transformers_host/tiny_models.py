@@ -4,10 +4,9 @@ import copy
 import warnings
 from contextlib import contextmanager
 
+import hotops
 import torch
 import transformers
-
-import hotops
 
 VOCABULARY = 131
 PAD = 0
@@ -77,7 +76,10 @@ def build(family, device="cpu", **changes):
     # Only eager attention applies Gemma 2's soft cap.
     attention = "eager" if family == "gemma2" else "sdpa"
     config = text_config(family, **changes)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+    # Grouped experts refuse these sizes.
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, attn_implementation=attention, experts_implementation="eager"
+    )
     return randomised(model).to(device)
 
 

@@ -22,10 +22,10 @@ class Transcript:
         self._text = prompt.cpu() if stop.strings else None
         self._ended = [False] * len(prompt)
         self._steps: list[list[int]] = []
-        self._in_flight: deque[tuple[Tensor, torch.Event | None]] = deque()
+        self._in_flight: deque[tuple[Tensor, torch.cuda.Event | None]] = deque()
         is_gpu = device.type == "cuda"
         ring = torch.empty(lag + 1, len(prompt), dtype=torch.int64, device="cpu", pin_memory=is_gpu)
-        self._idle = deque((row, torch.Event(device) if is_gpu else None) for row in ring)
+        self._idle = deque((row, torch.cuda.Event() if is_gpu else None) for row in ring)
 
     def __len__(self) -> int:
         return len(self._steps)
