@@ -1,7 +1,8 @@
 """The definition of every op, in plain PyTorch and with the op's own signature.
 
 Each step computes in float32, or in float64 if given that, and rounds to its input's dtype where a
-PyTorch model would. These functions synchronise with the host and trust their arguments' shapes.
+PyTorch model would. What an op leaves unspecified is NaN here. These functions synchronise with the
+host and trust their arguments' shapes.
 """
 
 from hotops.reference._activation import gelu_and_mul, silu_and_mul

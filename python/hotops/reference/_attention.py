@@ -70,8 +70,8 @@ def flash_attn_with_block_tables(
     tokens, heads, head_size = query.shape
     _, block_size, kv_heads, _ = key_cache.shape
     scale = head_size**-0.5 if scale is None else scale
-    out = query.new_zeros(query.shape) if out is None else out
-    lse = wide(query.new_zeros(heads, tokens))
+    out = query.new_full(query.shape, torch.nan) if out is None else out
+    lse = wide(query.new_full((heads, tokens), torch.nan))
 
     spans = pairwise(cu_seqlens_q.tolist())
     for (begin, end), length, table in zip(spans, seq_lens.tolist(), block_tables, strict=True):

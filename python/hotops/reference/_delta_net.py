@@ -22,6 +22,13 @@ def _sequences(
             yield slice(begin, end), state[slot] if resume else state[slot].zero_()
 
 
+def _blank(like: Tensor, cu_seqlens: Tensor) -> Tensor:
+    """Zeros in the rows that belong to a sequence."""
+    out = like.new_zeros(like.shape)
+    out[int(cu_seqlens[-1]) :] = torch.nan
+    return out
+
+
 def _unit(x: Tensor) -> Tensor:
     return rounded(wide(x) * (wide(x).square().sum(-1, keepdim=True) + 1e-6).rsqrt(), x)
 
@@ -38,7 +45,7 @@ def causal_conv1d(
     has_state: Tensor | None = None,
     pad_slot: int = -1,
 ) -> Tensor:
-    out = x.new_zeros(x.shape)
+    out = _blank(x, cu_seqlens)
     width = weight.shape[1]
     for rows, history in _sequences(state, slots, cu_seqlens, has_state, pad_slot):
         inputs = torch.cat([history.T, wide(x[rows])])
@@ -70,7 +77,7 @@ def gated_delta_rule(
         q, k = _unit(q), _unit(k)
     q, k = (wide(x).repeat_interleave(v.shape[1] // x.shape[1], dim=1)[:, :, None] for x in (q, k))
     decay, beta = g.to(q.dtype).exp()[..., None, None], beta.to(q.dtype)[..., None]
-    out = q.new_zeros(v.shape)
+    out = wide(_blank(v, cu_seqlens))
     for rows, stored in _sequences(state, slots, cu_seqlens, has_state, pad_slot):
         memory = stored.to(q.dtype)
         for t in range(rows.start, rows.stop):
@@ -129,7 +136,7 @@ def fused_delta_net(
         pad_slot=pad_slot,
     )
     # Rows of padding give zeros even where their gate is NaN.
-    out = z.new_zeros(z.shape)
+    out = _blank(z, cu_seqlens)
     for rows, _ in _sequences(state, slots, cu_seqlens, None, pad_slot):
         rms_norm(o[rows], norm_weight, eps, gate=z[rows], out=out[rows])
     return out

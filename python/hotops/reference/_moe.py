@@ -30,11 +30,11 @@ def moe_compute_token_index(
 
 
 def moe_expand_input(x: Tensor, dst_src: Tensor, topk: int) -> Tensor:
-    return x[dst_src.clamp(min=0) // topk]
+    return x[dst_src.clamp(min=0) // topk].where(dst_src[:, None] >= 0, torch.nan)
 
 
 def moe_group_gemm(x: Tensor, weights: Tensor, expert_sizes: Tensor) -> Tensor:
-    y = x.new_zeros(len(x), weights.shape[1])
+    y = x.new_full((len(x), weights.shape[1]), torch.nan)
     begin = 0
     for expert, size in enumerate(expert_sizes.tolist()):
         if size > 0:
