@@ -1,0 +1,43 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from harness.targets import DEVICES, available_targets
+
+settings.register_profile(
+    "short",
+    max_examples=10,
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.register_profile("long", settings.get_profile("short"), max_examples=500)
+settings.load_profile("short")
+
+
+def require_a_live_context(device):
+    """A fault on the GPU fails every later call of its process; xdist replaces a dead worker."""
+    if device != "cuda":
+        return
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError:
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            os._exit(1)
+        pytest.exit("an earlier test broke the CUDA context")
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    require_a_live_context(request.param)
+    return request.param
+
+
+@pytest.fixture(params=available_targets(), ids=str)
+def target(request):
+    """Each instruction set and GPU tier of this machine, in force during the test."""
+    require_a_live_context(request.param.device)
+    with request.param.activate():
+        yield request.param

@@ -1,0 +1,87 @@
+"""Replays after the world has changed. `check` also replays every call that it is given."""
+
+import pytest
+import torch
+from torch import bfloat16
+
+import hotops
+from harness import calls
+from harness.accuracy import same
+from harness.checks import capture
+from harness.examples import example
+from harness.memory import dirty_workspaces
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def test_a_replay_reads_the_input_again():
+    x, weight = torch.ones(2, 128, device="cuda"), torch.ones(128, device="cuda")
+    graph, y = capture(lambda: hotops.rms_norm(x, weight, eps=0.0))
+    x.fill_(-1)
+    graph.replay()
+    torch.testing.assert_close(y, x)
+
+
+@pytest.mark.parametrize("op", ["fused_moe", "fused_linear", "sample"])
+def test_a_larger_call_moves_no_buffer_of_a_graph(op):
+    def build(tokens):
+        return example(op, tokens=tokens).to("cuda")
+
+    small = build(1)
+    eager = small.run()["result"]
+    graph, replayed = capture(small.run)
+    build(4096).run()
+    canaries = [
+        torch.full([2**power], 7, device="cuda") for power in range(6, 22) for _ in range(4)
+    ]
+    graph.replay()
+    assert torch.equal(replayed["result"], eager)
+    assert all((canary == 7).all() for canary in canaries)
+
+
+def test_lengths_change_between_replays():
+    call = calls.attention(bfloat16, [2048] * 16, heads=(8, 1)).to("cuda")
+    with dirty_workspaces():
+        graph, replayed = capture(call.run)
+    for length in 2048, 1, 0, 777:
+        call["seq_lens"].fill_(length)
+        graph.replay()
+        assert torch.equal(replayed["result"], call.run()["result"])
+
+
+def test_a_rising_offset_draws_new_tokens():
+    call = calls.sample(bfloat16, 1, 1024).to("cuda")
+    call["logits"].zero_()
+    graph, replayed = capture(call.run)
+    tokens = []
+    for _ in range(100):
+        call["offsets"].add_(1)
+        graph.replay()
+        tokens.append(replayed["result"].clone())
+    assert len(torch.cat(tokens).unique()) > 80
+
+
+def test_each_op_waits_for_the_one_before():
+    """A kernel may start before the last one ends, and must not read its inputs that early."""
+    moe = calls.fused_moe(bfloat16, 2, hidden=512, width=256, shared_width=256).to("cuda")
+    weight, norm = calls.projection(bfloat16, 1024, 512).cuda(), calls.normal(bfloat16, 512).cuda()
+
+    def chain(between):
+        x = moe["x"]
+        for step in [
+            lambda x: hotops.rms_norm(x, norm),
+            lambda x: hotops.linear(x, weight),
+            hotops.silu_and_mul,
+            lambda x: hotops.fused_linear(x, [weight], norm_weight=norm, activation="silu"),
+            lambda x: moe.replace(x=x, router_logits=x[:, :8], residual=x).run()["result"],
+        ] * 10:
+            x = step(x)
+            between()
+        return x
+
+    expected = chain(torch.cuda.synchronize)
+    assert expected.isfinite().all()
+    graph, replayed = capture(lambda: chain(lambda: None))
+    for _ in range(5):
+        graph.replay()
+        assert same(replayed, expected).all()

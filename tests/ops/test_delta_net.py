@@ -1,0 +1,125 @@
+import pytest
+import torch
+from torch import bfloat16, float32
+
+from harness import calls, check
+
+large = pytest.mark.large
+BATCHES = {
+    "one token": {"lengths": [1]},
+    "decode": {"lengths": [1] * 6, "fresh": [2]},
+    "short": {"lengths": [2, 0, 7, 1, 3], "fresh": [0, 3]},
+    "round a chunk": {"lengths": [63, 64, 65], "fresh": [1]},
+}
+BUILDERS = [calls.causal_conv1d, calls.gated_delta_rule, calls.fused_delta_net]
+
+
+@pytest.mark.parametrize("batch", BATCHES)
+@pytest.mark.parametrize("build", BUILDERS)
+def test_batches(target, dtype, build, batch):
+    check(target, build(dtype, **BATCHES[batch]))
+
+
+@pytest.mark.parametrize("width", range(2, 9))
+@pytest.mark.parametrize(("channels", "activation"), [(264, "silu"), (37, None)])
+def test_convolution_widths(target, width, channels, activation):
+    lengths = [1, 2, 6, 7, 8, 70]
+    options = {"biased": True, "fresh": [1, 4], "activation": activation}
+    check(target, calls.causal_conv1d(bfloat16, lengths, channels, width, **options))
+
+
+HEADS = [
+    ((1, 2), (128, 128)),
+    ((1, 3), (64, 128)),
+    ((3, 3), (21, 50)),
+    ((2, 2), (96, 8)),
+    ((1, 1), (256, 256)),
+]
+
+
+@pytest.mark.parametrize("lengths", [[1, 1, 1], [66, 3]], ids=["decode", "prefill"])
+@pytest.mark.parametrize(("heads", "sizes"), HEADS, ids=str)
+@pytest.mark.parametrize("build", [calls.gated_delta_rule, calls.fused_delta_net])
+def test_heads(target, build, heads, sizes, lengths):
+    check(target, build(bfloat16, lengths, heads, sizes, fresh=[1]))
+
+
+@pytest.mark.parametrize(("heads", "sizes"), HEADS, ids=str)
+def test_decode_in_one_kernel(target, dtype, heads, sizes):
+    options = {"width": 2 + sum(heads), "biased": True, "fresh": [1], "eps": 1e-3}
+    check(target, calls.fused_delta_net(dtype, [1] * 3, heads, sizes, cu_seqlens=None, **options))
+
+
+@large
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_decode_with_many_heads(target, tokens):
+    call = calls.fused_delta_net(bfloat16, [1] * tokens, (16, 32), (64, 64), cu_seqlens=None)
+    check(target, call)
+
+
+@large
+@pytest.mark.parametrize("build", [calls.gated_delta_rule, calls.fused_delta_net])
+def test_long_prompts(target, dtype, build):
+    check(target, build(dtype, [330, 1, 128], (1, 2), (128, 128), fresh=[0]))
+
+
+@pytest.mark.parametrize("lengths", [[1, 1], [70, 5]], ids=["decode", "prefill"])
+def test_a_scale_and_no_l2norm(target, dtype, lengths):
+    call = calls.gated_delta_rule(dtype, lengths, (1, 2), (128, 128), scale=0.3, l2norm=False)
+    check(target, call.replace(g=call["g"].to(dtype), beta=call["beta"].float()))
+
+
+@pytest.mark.parametrize("log_decay", [0.0, -40.0])
+def test_no_decay_and_total_decay(target, log_decay):
+    call = calls.gated_delta_rule(bfloat16, [100], (1, 2), (128, 128))
+    call["g"][::3] = log_decay
+    check(target, call)
+
+
+def test_the_rule_recalls_what_it_stored(target):
+    call = calls.gated_delta_rule(float32, [3], (1, 1), (8, 8), fresh=[0], scale=1.0, l2norm=False)
+    unit = torch.eye(8)[:, None]
+    call = call.replace(q=unit[[0, 0, 0]], k=unit[[0, 1, 0]], g=torch.zeros(3, 1))
+    result = check(target, call.replace(beta=torch.ones(3, 1)))["result"]
+    torch.testing.assert_close(result, call["v"][[0, 0, 2]])
+
+
+@pytest.mark.parametrize(("slots", "pad_slot"), [([2, 0, 0], 0), ([2, -1, -7], -1)], ids=str)
+@pytest.mark.parametrize(
+    ("build", "lengths", "options"),
+    [
+        *((build, lengths, {}) for build in BUILDERS for lengths in ([1, 1, 1], [70, 70, 2])),
+        (calls.fused_delta_net, [1, 1, 1], {"cu_seqlens": None}),
+    ],
+)
+def test_padding_changes_no_state(target, build, lengths, options, slots, pad_slot):
+    call = build(bfloat16, lengths, slots=calls.indices(slots), pad_slot=pad_slot, **options)
+    for name, x in call.tensors.items():
+        if name.endswith("state"):
+            x.normal_()
+        elif name in ("x", "v", "qkv", "z"):
+            x[lengths[0] :] = torch.nan
+    written = check(target, call)
+    changed = (written["state"] != call["state"]).flatten(1).any(1)
+    assert changed.nonzero().tolist() == [[2]]
+    assert (written["result"][lengths[0] :] == 0).all()
+
+
+@pytest.mark.parametrize("build", BUILDERS)
+def test_rows_after_the_last_sequence_are_ignored(target, build):
+    call = build(bfloat16, [3, 70], cu_seqlens=calls.starts([3, 40]))
+    check(target, call, nan_results=True)
+
+
+@pytest.mark.parametrize("build", BUILDERS)
+def test_a_prompt_in_pieces_leaves_the_same_state(target, build):
+    call = build(float32, [80], fresh=[0])
+    whole, pieces = call.to(target.device).run(), call.to(target.device)
+    results = []
+    for begin, end in (0, 2), (2, 3), (3, 70), (70, 80):
+        piece = pieces.map(lambda _, x, rows=slice(begin, end): x[rows] if len(x) == 80 else x)
+        piece = piece.replace(cu_seqlens=calls.starts([end - begin]).to(target.device))
+        results.append(piece.run()["result"])
+        pieces["has_state"].fill_(True)
+    torch.testing.assert_close(torch.cat(results), whole["result"], atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(pieces["state"], whole["state"], equal_nan=True)

@@ -1,0 +1,75 @@
+import pytest
+from torch import bfloat16, float32
+
+from harness import calls, check
+
+large = pytest.mark.large
+ROWS = [1, 2, 3, 8, 9, 16, 17, 33, 64, 65, pytest.param(300, marks=large)]
+
+
+@pytest.mark.parametrize("rows", ROWS)
+def test_rows(target, dtype, rows):
+    check(target, calls.linear(dtype, rows, 320, 136, biased=rows % 2))
+
+
+@pytest.mark.parametrize("rows", [1, 5, 40, 70])
+@pytest.mark.parametrize(
+    ("inner", "columns"),
+    [
+        (1, 50),
+        (37, 67),
+        (72, 19),
+        (256, 1),
+        pytest.param(4096, 96, marks=large),
+        pytest.param(14_344, 24, marks=large),
+        pytest.param(64, 5000, marks=large),
+    ],
+)
+def test_widths(target, rows, inner, columns):
+    check(target, calls.linear(bfloat16, rows, inner, columns, biased=True))
+
+
+@pytest.mark.parametrize("leading", [(), (2, 3), (2, 3, 2), (3, 30)], ids=str)
+def test_leading_axes(target, leading):
+    check(target, calls.linear(bfloat16, leading, 64, 48, out=calls.nans(bfloat16, *leading, 48)))
+
+
+FUSIONS = {
+    "qkv": {"widths": [96, 24, 24], "extras": ["norm_weight", "biases"]},
+    "router": {"widths": [64, 1, 35, 8], "extras": ["norm_weight", "norm_out"], "weight_offset": 1},
+    "swiglu": {"widths": [72, 72], "extras": ["norm_weight"], "activation": "silu", "eps": 0.5},
+    "residual": {"widths": [136], "extras": ["residual"]},
+}
+
+
+@pytest.mark.parametrize("rows", [1, 3, 9, 33, 65])
+@pytest.mark.parametrize("fusion", FUSIONS)
+def test_fusions(target, dtype, fusion, rows):
+    check(target, calls.fused_linear(dtype, rows, 256, **FUSIONS[fusion]))
+
+
+@pytest.mark.parametrize("rows", [1, 16, 70])
+@pytest.mark.parametrize("inner", [100, pytest.param(8200, marks=large)])
+@pytest.mark.parametrize("fusion", FUSIONS)
+def test_fusions_at_awkward_widths(target, fusion, inner, rows):
+    check(target, calls.fused_linear(bfloat16, rows, inner, **FUSIONS[fusion]))
+
+
+@pytest.mark.parametrize("rows", [2, 20, 70])
+@pytest.mark.parametrize(
+    ("activation", "widths"), [("gelu", [134]), ("gelu_tanh", [67, 67]), ("silu", [30, 70, 28])]
+)
+def test_the_halves_of_an_activation_need_not_be_weights(target, activation, widths, rows):
+    check(target, calls.fused_linear(bfloat16, rows, 64, widths, ["biases"], activation=activation))
+
+
+@pytest.mark.parametrize("rows", [1, 20, 70])
+def test_residual_in_place(target, rows):
+    call = calls.fused_linear(bfloat16, rows, 512, [72], ["residual"])
+    check(target, call.replace(out=call["residual"]))
+
+
+@pytest.mark.parametrize("rows", [1, 20, 70])
+def test_a_float32_norm_weight(target, rows):
+    norm_weight = calls.normal(float32, 128)
+    check(target, calls.fused_linear(bfloat16, rows, 128, [72], norm_weight=norm_weight))

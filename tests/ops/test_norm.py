@@ -1,0 +1,67 @@
+import pytest
+import torch
+from torch import bfloat16, float32
+
+import hotops
+from harness import Call, calls, check
+
+SHAPES = [
+    (3, 1),
+    (3, 769),
+    (2, 5125),
+    (1, 2048),
+    (70, 128),
+    (5, 3, 40),
+    (2, 3, 2, 256),
+    (576,),
+    pytest.param((2, 70_000), marks=pytest.mark.large),
+    pytest.param((600, 1024), marks=pytest.mark.large),
+]
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("build", [calls.rms_norm, calls.fused_add_rms_norm])
+def test_shapes(target, dtype, build, shape):
+    check(target, build(dtype, shape))
+
+
+@pytest.mark.parametrize("width", [128, 1001])
+def test_options(target, dtype, width):
+    options = {"weight_dtype": float32, "eps": 0.5, "weight_offset": 1.0}
+    out = calls.nans(dtype, 3, 2, width)
+    check(target, calls.rms_norm(dtype, out.shape, gated=True, out=out, **options))
+    check(target, calls.fused_add_rms_norm(dtype, out.shape, **options))
+
+
+def test_in_place(target):
+    call = calls.rms_norm(bfloat16, (4, 3000))
+    check(target, call.replace(out=call["x"]))
+
+
+def test_squares_do_not_overflow_float16(target):
+    call = calls.rms_norm(torch.float16, (2, 512))
+    check(target, call.replace(x=call["x"] * 2000))
+
+
+def test_a_row_of_zeros_gives_zeros(target):
+    call = Call("rms_norm", x=torch.zeros(2, 64), weight=torch.ones(64))
+    assert (check(target, call)["result"] == 0).all()
+
+
+def test_heads_of_a_wider_row(target, dtype):
+    fused = calls.nans(dtype, 3, 1024).to(target.device)
+    heads = fused[:, :512].fill_(2).view(3, 4, 128)
+    hotops.rms_norm(heads, heads.new_ones(128), out=heads)
+    torch.testing.assert_close(heads, torch.ones_like(heads), atol=1e-6, rtol=0)
+    assert fused[:, 512:].isnan().all()
+
+
+def test_the_offset_is_added_in_float32(target):
+    x = torch.tensor([[3, 4] * 64], dtype=bfloat16)
+    call = Call("rms_norm", x=x, weight=x.new_full([128], 2**-8), weight_offset=1.0)
+    assert (check(target, call)["result"][0, ::2] == 0.8515625).all()
+
+
+def test_a_float32_weight_keeps_the_dtype_of_x(target):
+    call = Call("rms_norm", x=torch.ones(2, 128, dtype=bfloat16), weight=torch.full([128], 0.5))
+    assert (check(target, call)["result"] == 0.5).all()

@@ -1,0 +1,89 @@
+import pytest
+import torch
+from torch import bfloat16, float32, inf, nan
+
+import hotops
+from harness import calls, check
+
+large = pytest.mark.large
+FILTERS = {
+    "greedy": {"temperature": 0.0},
+    "plain": {},
+    "top-k 1": {"top_k": 1},
+    "top-k 20, top-p": {"temperature": 0.7, "top_k": 20, "top_p": 0.95},
+    "top-k 1500": {"temperature": 3.0, "top_k": 1500},
+    "top-p": {"temperature": 1.5, "top_p": 0.6},
+    "min-p": {"min_p": 0.05},
+    "all": {"temperature": 2.0, "top_k": 3000, "top_p": 0.8, "min_p": 0.02},
+}
+
+
+@pytest.mark.parametrize("filters", FILTERS)
+def test_filters(target, dtype, filters):
+    check(target, calls.sample(dtype, 12, 4099, **FILTERS[filters]))
+
+
+@pytest.mark.parametrize(
+    ("rows", "vocabulary"),
+    [
+        (3, 1),
+        (70, 2),
+        (9, 333),
+        pytest.param(1, 248_320, marks=large),
+        pytest.param(5, 50_257, marks=large),
+    ],
+)
+@pytest.mark.parametrize("filters", ["greedy", "plain", "top-k 20, top-p", "top-p", "all"])
+def test_vocabularies(target, filters, rows, vocabulary):
+    check(target, calls.sample(bfloat16, rows, vocabulary, **FILTERS[filters]))
+
+
+def test_each_row_has_its_own_options(target, dtype):
+    options = torch.cartesian_prod(
+        torch.tensor([0, 0.6, 2]),
+        torch.tensor([0.0, 7, 1100, 5000]),
+        torch.tensor([0, 0.7, 1]),
+        torch.tensor([0, 0.1]),
+    )
+    temperature, top_k, top_p, min_p = options.T.contiguous()
+    call = calls.sample(dtype, len(options), 1200, temperature=temperature, top_k=top_k.int())
+    check(target, call.replace(top_p=top_p, min_p=min_p))
+
+
+@pytest.mark.parametrize(
+    ("options", "kept"),
+    [({"top_k": 3}, 3), ({"top_k": 1200}, 1200), ({"top_p": 0.0012}, 3), ({"top_p": 0.7002}, 1435)],
+    ids=str,
+)
+def test_ties_go_to_the_lower_id(target, options, kept):
+    call = calls.sample(bfloat16, 32, 2048, **options)
+    call["logits"].zero_()[:, ::3] = -0.0
+    ids = check(target, call)["result"]
+    assert kept // 2 < ids.max() < kept
+
+
+@pytest.mark.parametrize("filters", FILTERS)
+def test_any_row_gives_a_token(target, filters):
+    call = calls.sample(float32, 6, 32003, **FILTERS[filters])
+    logits = call["logits"]
+    logits[0], logits[1], logits[2, :-1], logits[3, :-1] = nan, -inf, -inf, nan
+    logits[4, [900, 20_000]], logits[5, ::2] = inf, nan
+    ids = check(target, call)["result"]
+    assert ids[:5].tolist() == [0, 0, 32002, 32002, 900]
+    assert ids[5] % 2 == 1
+
+
+def test_a_token_depends_on_its_row_alone(target):
+    call = calls.sample(bfloat16, 40, 3000, top_p=0.9).to(target.device)
+    alone = call.map(lambda _, x: x[17:18]).run()["result"]
+    assert alone == call.run()["result"][17]
+
+
+@large
+def test_tokens_follow_the_distribution(target):
+    rows, chances = 20_000, torch.tensor([0.05, 0.4, 0.1, 0.25, 0.2])
+    logits = chances.log().repeat(rows, 1).to(target.device)
+    offsets = torch.arange(rows, device=target.device)
+    ids = hotops.sample(logits, torch.full_like(offsets, 7), offsets, top_p=0.8)
+    expected = chances * (chances >= 0.2) / 0.85
+    torch.testing.assert_close(ids.bincount().cpu() / rows, expected, atol=0.015, rtol=0)
