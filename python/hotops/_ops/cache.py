@@ -21,6 +21,6 @@ def reshape_and_cache(
 def copy_blocks(cache: Tensor, pairs: Tensor) -> None:
     """Copies blocks within `cache`, for each (from, to) row of `pairs`.
 
-    A block that one pair writes must not appear in another pair.
+    All blocks are read before any is written.
     """
     _copy_blocks(cache, pairs)

@@ -7,6 +7,7 @@ Rows from `cu_seqlens[-1]` on belong to no sequence and are left unwritten.
 from torch import Tensor
 
 from hotops._native import native_op
+from hotops._ops.activation import activation_code
 
 _causal_conv1d = native_op("causal_conv1d")
 _gated_delta_rule = native_op("gated_delta_rule")
@@ -25,11 +26,10 @@ def causal_conv1d(
     has_state: Tensor | None = None,
     pad_slot: int = -1,
 ) -> Tensor:
-    """Depthwise convolution of packed `x`, `[T, C]`, continued from `state`, `[slots, C, W - 1]`."""
+    """Depthwise convolution of packed `x`, `[T, C]`, going on from `state`, `[slots, C, W - 1]`."""
+    code = activation_code("causal_conv1d", activation, (None, "silu"))
     out = x.new_empty(x.shape)
-    _causal_conv1d(
-        out, x, weight, state, slots, cu_seqlens, bias, activation or "none", has_state, pad_slot
-    )
+    _causal_conv1d(out, x, weight, state, slots, cu_seqlens, bias, code, has_state, pad_slot)
     return out
 
 

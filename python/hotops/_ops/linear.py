@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from hotops._native import native_op
+from hotops._ops.activation import ACTIVATIONS, activation_code
 
 _linear = native_op("linear")
 _fused_linear = native_op("fused_linear")
@@ -51,7 +52,7 @@ def fused_linear(
         norm_weight,
         eps,
         weight_offset,
-        activation or "none",
+        activation_code("fused_linear", activation, ACTIVATIONS),
         residual,
     )
     return out

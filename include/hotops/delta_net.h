@@ -1,0 +1,52 @@
+#pragma once
+
+#include <optional>
+
+#include "hotops/activation.h"
+#include "hotops/norm.h"
+
+namespace hotops {
+
+// Packed sequences, each with a slot of state that is updated in place.
+struct StatefulSequences {
+  Tensor slots;       // [S]; negative or pad_slot: no state changes, and the output is zeros
+  Tensor cu_seqlens;  // [S + 1]; left out, each token is a sequence
+  Tensor has_state;   // bool [S]; false starts from zeros without reading the slot
+  int64_t pad_slot = -1;
+};
+
+struct Convolution {
+  Tensor weight;  // [C, W]
+  Tensor state;   // [slots, C, W - 1], oldest first
+  Tensor bias;    // [C]
+};
+
+struct DeltaInputs {
+  Tensor q, k;     // [T, k_heads, Dk]
+  Tensor v;        // [T, v_heads, Dv]
+  Tensor g, beta;  // [T, v_heads]; g is the log of the decay
+};
+
+// g = -exp(a_log) * softplus(a + dt_bias) and beta = sigmoid(b).
+struct DeltaGates {
+  Tensor a, b;            // [T, v_heads]
+  Tensor a_log, dt_bias;  // [v_heads]
+};
+
+// x and out are [T, C]. The activation is silu or none.
+void causal_conv1d(Context& context, const Tensor& out, const Tensor& x,
+                   const Convolution& convolution, const StatefulSequences& sequences,
+                   Activation activation = Activation::silu);
+
+// For each token: S *= exp(g); S += beta (v - S k) k^T; out = scale S q.
+// The state is float32 [slots, v_heads, Dv, Dk].
+void gated_delta_rule(Context& context, const Tensor& out, const DeltaInputs& inputs,
+                      const Tensor& state, const StatefulSequences& sequences,
+                      std::optional<float> scale = {}, bool l2norm = true);
+
+// causal_conv1d of qkv, gated_delta_rule on its three parts, then rms_norm gated by z.
+void fused_delta_net(Context& context, const Tensor& out, const Tensor& qkv, const Tensor& z,
+                     const Convolution& convolution, const DeltaGates& gates, const Norm& norm,
+                     const Tensor& state, const StatefulSequences& sequences);
+
+}  // namespace hotops

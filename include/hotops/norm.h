@@ -1,0 +1,21 @@
+#pragma once
+
+#include "hotops/context.h"
+
+namespace hotops {
+
+struct Norm {
+  Tensor weight;
+  float eps = 1e-6F;
+  float weight_offset = 0;
+};
+
+// out = x / rms(x) * (weight + weight_offset) over the last axis, times silu(gate) if given.
+void rms_norm(Context& context, const Tensor& out, const Tensor& x, const Norm& norm,
+              const Tensor& gate = {});
+
+// residual += x, then x = rms_norm(residual).
+void fused_add_rms_norm(Context& context, const Tensor& x, const Tensor& residual,
+                        const Norm& norm);
+
+}  // namespace hotops

@@ -1,0 +1,24 @@
+#pragma once
+
+#include "hotops/context.h"
+
+namespace hotops {
+
+// One number for all rows or, if given, a [S] tensor.
+struct PerRow {
+  double number = 0;
+  Tensor rows;
+};
+
+struct SamplingOptions {
+  PerRow temperature{1, {}};  // 0 is argmax
+  PerRow top_k{0, {}};        // 0 is off
+  PerRow top_p{1, {}};
+  PerRow min_p{0, {}};
+};
+
+// Draws int64 ids[s] from logits[s], as a function of that row, seeds[s] and offsets[s] alone.
+void sample(Context& context, const Tensor& ids, const Tensor& logits, const Tensor& seeds,
+            const Tensor& offsets, const SamplingOptions& options = {});
+
+}  // namespace hotops

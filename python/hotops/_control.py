@@ -1,0 +1,107 @@
+"""How tools and tests look into the core: hardware, settings, and the launches that ops make."""
+
+import ctypes
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from hotops._native import LIBRARY_FOLDER
+
+_core = ctypes.CDLL(str(LIBRARY_FOLDER / "libhotops.so"))
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One kernel that an op ran. A CPU kernel has no policy."""
+
+    op: str
+    kernel: str
+    target: str
+    shape: str
+    policy: str
+    why: str
+    threads: int
+    registers: int
+    shared_bytes: int
+    candidates: list[str]
+
+
+def ask(name: str, *arguments: str | int | None) -> Any:
+    """Calls the core's `hotops_<name>` and returns its answer, or raises its error."""
+    function = getattr(_core, f"hotops_{name}")
+    function.restype = ctypes.c_char_p
+    reply = function(*(os.fsencode(x) if isinstance(x, str) else x for x in arguments))
+    answer = json.loads(os.fsdecode(reply))
+    if "error" in answer:
+        raise (ValueError if answer["bad_input"] else RuntimeError)(answer["error"])
+    return answer["value"]
+
+
+def hardware(device: str | torch.device = "cpu") -> dict[str, Any]:
+    """The CPU's instruction set, or a card as policies see it."""
+    device = torch.device(device)
+    if device.type == "cpu":
+        return dict(ask("hardware", -1))
+    ordinal = torch.cuda.current_device() if device.index is None else device.index
+    return dict(ask("hardware", ordinal))
+
+
+def kernels() -> dict[str, dict[str, list[str]]]:
+    """Each kernel's "cpu" instruction sets and, if the GPU library loads, its "gpu" tiers."""
+    with suppress(RuntimeError):  # Asking about a card loads that library.
+        ask("hardware", 0)
+    return dict(ask("kernels"))
+
+
+@contextmanager
+def settings(**values: str | bool | os.PathLike[str] | None) -> Iterator[None]:
+    """Sets `HOTOPS_<NAME>` for each keyword while the block runs. None and False unset it."""
+
+    def apply(variables: Mapping[str, str | None]) -> None:
+        for name, value in variables.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+        ask("reload_settings")
+
+    wanted = {
+        f"HOTOPS_{name.upper()}": "1" if value is True else os.fspath(value) if value else None
+        for name, value in values.items()
+    }
+    before = {name: os.environ.get(name) for name in wanted}
+    try:
+        apply(wanted)
+        yield
+    finally:
+        apply(before)
+
+
+@contextmanager
+def trace(plan_for: str | None = None) -> Iterator[list[Launch]]:
+    """Gives a list that holds this thread's launches once the block ends.
+
+    With `plan_for`, a hardware profile, ops choose their launches for it and run nothing.
+    """
+    launches: list[Launch] = []
+    ask("begin_trace", plan_for)
+    try:
+        yield launches
+    finally:
+        launches.extend(Launch(**record) for record in ask("end_trace"))
+
+
+@contextmanager
+def forced(policies: Mapping[str, str]) -> Iterator[None]:
+    """Makes each named kernel run the given policy, wherever that is among its candidates."""
+    before = {kernel: ask("force", kernel, policy) for kernel, policy in policies.items()}
+    try:
+        yield
+    finally:
+        for kernel, policy in before.items():
+            ask("force", kernel, policy)

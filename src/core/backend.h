@@ -1,0 +1,32 @@
+// The core's only way to a GPU. The GPU library supplies it, and its kernels, when it is loaded.
+#pragma once
+
+#include <cstddef>
+
+#include "hotops/hardware.h"
+
+namespace hotops {
+
+class GpuBackend {
+ public:
+  virtual ~GpuBackend() = default;
+
+  virtual Hardware describe(Device device) = 0;
+
+  // Makes `device` this thread's current one, and returns the one that was.
+  virtual Device make_current(Device device) = 0;
+
+  // Waits for the stream and copies. Returns false, doing neither, during a graph's capture.
+  virtual bool copy_to_host(void* host, const void* device, size_t bytes, void* stream) = 0;
+
+  // True for an emulator, which runs GPU kernels on CPU tensors.
+  virtual bool takes_cpu_tensors() { return false; }
+};
+
+void install_gpu_backend(GpuBackend* backend);
+GpuBackend* installed_gpu_backend();
+
+// Loads the GPU library at first use, so that CPU work never starts CUDA. Throws why it cannot.
+GpuBackend& gpu_backend();
+
+}  // namespace hotops

@@ -1,0 +1,31 @@
+// Lets tools and tests watch and steer the launches of the calling thread.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/policy.h"
+
+namespace hotops {
+
+struct LaunchRecord {
+  std::string op;
+  std::string kernel;
+  std::string target;  // an instruction set, a tier or "blas"
+  std::string shape;
+  std::string policy;
+  Policy launch;
+  std::vector<std::string> candidates;  // all that fit, best first
+};
+
+struct Inspection {
+  std::optional<std::vector<LaunchRecord>> trace;  // collected while present
+  std::optional<Hardware> plan_for;                // choose for this card, and run nothing
+  std::map<std::string, std::string> forced;       // kernel -> the candidate to run, if it is one
+
+  static Inspection& of_this_thread();
+};
+
+}  // namespace hotops

@@ -1,0 +1,100 @@
+#include "core/settings.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "core/backend.h"
+#include "core/profiles.h"
+#include "core/text.h"
+#include "hotops/error.h"
+
+namespace hotops {
+namespace {
+
+std::shared_ptr<const Settings> snapshot;
+
+std::string variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
+// The level that a variable names, or the highest if it is not set.
+template <class Level>
+Level cap(const char* name, Level highest) {
+  const std::string value = variable(name);
+  if (value.empty()) return highest;
+  std::string known;
+  for (int level = static_cast<int>(highest); level >= 0; --level) {
+    if (value == name_of(static_cast<Level>(level))) return static_cast<Level>(level);
+    known += text(known.empty() ? "" : ", ", name_of(static_cast<Level>(level)));
+  }
+  throw ArgumentError(text(name, " is '", value, "', needs one of ", known));
+}
+
+CpuIsa best_cpu_isa() {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    const bool wide = __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    return wide ? CpuIsa::avx512 : CpuIsa::avx2;
+  }
+#endif
+  return CpuIsa::baseline;
+}
+
+// The profile, wherever the card can honour it.
+Hardware within(Hardware profile, const Hardware& card) {
+  profile.tier = std::min(profile.tier, card.tier);
+  profile.lanes = card.lanes;
+  profile.memory_bytes = std::min(profile.memory_bytes, card.memory_bytes);
+  profile.l2_bytes = std::min(profile.l2_bytes, card.l2_bytes);
+  for (const auto limit : {&Hardware::sms, &Hardware::threads_per_block, &Hardware::threads_per_sm,
+                           &Hardware::registers_per_sm, &Hardware::shared_bytes_per_block,
+                           &Hardware::shared_bytes_per_sm}) {
+    profile.*limit = std::min(profile.*limit, card.*limit);
+  }
+  return profile;
+}
+
+}  // namespace
+
+Settings::Settings()
+    : cpu_isa_(std::min(best_cpu_isa(), cap("HOTOPS_CPU_ISA", CpuIsa::avx512))),
+      tier_cap_(cap("HOTOPS_GPU_TIER", GpuTier::sm90)),
+      debug_(variable("HOTOPS_DEBUG") == "1") {
+  const std::string profile = variable("HOTOPS_HARDWARE");
+  if (!profile.empty()) profile_ = find_profile(profile);
+}
+
+std::shared_ptr<const Settings> Settings::current() {
+  if (auto settings = std::atomic_load(&snapshot)) return settings;
+  reload();
+  return std::atomic_load(&snapshot);
+}
+
+void Settings::reload() { std::atomic_store(&snapshot, std::make_shared<const Settings>()); }
+
+const Hardware& Settings::hardware(Device device) const {
+  const std::lock_guard lock(mutex_);
+  if (const auto known = cards_.find(device.gpu); known != cards_.end()) return known->second;
+  Hardware card = gpu_backend().describe(device);
+  if (profile_) card = within(*profile_, card);
+  card.tier = std::min(card.tier, tier_cap_);
+  return cards_[device.gpu] = card;
+}
+
+const char* name_of(CpuIsa isa) {
+  constexpr const char* kNames[] = {"baseline", "avx2", "avx512"};
+  return kNames[static_cast<int>(isa)];
+}
+
+const char* name_of(GpuTier tier) {
+  constexpr const char* kNames[] = {"portable", "sm80", "sm90"};
+  return kNames[static_cast<int>(tier)];
+}
+
+Hardware gpu_hardware(Device device) { return Settings::current()->hardware(device); }
+
+CpuIsa cpu_isa() { return Settings::current()->cpu_isa(); }
+
+}  // namespace hotops

@@ -1,0 +1,82 @@
+// Checked tensors as kernels see them: small enough to pass by value, with 64-bit offsets.
+#pragma once
+
+#include "core/numerics.h"
+#include "hotops/tensor.h"
+
+namespace hotops {
+
+// Indices that are left out are zero. A view of an absent tensor is false.
+template <int Rank>
+struct View {
+  void* data = nullptr;
+  int64_t stride[Rank] = {};
+  DType dtype = DType::float32;
+
+  View() = default;
+  View(const Tensor& tensor) : data(tensor.data), dtype(tensor.dtype) {  // NOLINT: implicit
+    for (int axis = 0; axis < Rank; ++axis) stride[axis] = tensor.strides[axis];
+  }
+
+  HOTOPS_INLINE explicit operator bool() const { return data != nullptr; }
+
+  template <class T, class... Index>
+  HOTOPS_INLINE T* at(Index... index) const {
+    static_assert(sizeof...(Index) <= Rank);
+    int64_t offset = 0;
+    [[maybe_unused]] int axis = 0;
+    ((offset += index * stride[axis++]), ...);
+    return static_cast<T*>(data) + offset;
+  }
+
+  // For side tensors, whose dtype is not worth a template parameter.
+  template <class... Index>
+  HOTOPS_INLINE float load(Index... index) const {
+    if (dtype == DType::float32) return *at<float>(index...);
+    const uint16_t bits = *at<uint16_t>(index...);
+    return dtype == DType::bfloat16 ? to_float(BFloat16{bits}) : to_float(Float16{bits});
+  }
+
+  template <class... Index>
+  HOTOPS_INLINE int64_t integer(Index... index) const {
+    return dtype == DType::int32 ? *at<int32_t>(index...) : *at<int64_t>(index...);
+  }
+};
+
+// [..., width] seen as numbered dense rows, its leading axes merged into at most three.
+struct Rows {
+  static constexpr int kMaxAxes = 3;
+
+  void* data = nullptr;
+  int axes = 1;
+  int64_t size[kMaxAxes] = {1, 1, 1};  // innermost first
+  int64_t stride[kMaxAxes] = {};
+
+  Rows() = default;
+  Rows(const Tensor& tensor);  // NOLINT: implicit. `axes` exceeds kMaxAxes if they do not merge.
+
+  HOTOPS_INLINE explicit operator bool() const { return data != nullptr; }
+
+  template <class T>
+  HOTOPS_INLINE T* at(int64_t row) const {
+    if (axes == 1) return static_cast<T*>(data) + row * stride[0];
+    const int64_t middle = row / size[0];
+    const int64_t outer = middle / size[1];
+    return static_cast<T*>(data) + (row - middle * size[0]) * stride[0] +
+           (middle - outer * size[1]) * stride[1] + outer * stride[2];
+  }
+};
+
+int64_t row_count(const Tensor& tensor);
+
+// The widest load of any kernel.
+constexpr int kPackBytes = 16;
+
+// Whether every row of each tensor that is present is a whole number of aligned packs.
+bool in_whole_packs(const Tensor& tensor);
+template <class... Tensors>
+bool in_whole_packs(const Tensor& first, const Tensors&... rest) {
+  return in_whole_packs(first) && in_whole_packs(rest...);
+}
+
+}  // namespace hotops

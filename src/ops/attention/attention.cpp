@@ -1,0 +1,124 @@
+#include "ops/attention/kernels.h"
+#include "ops/cache/kernels.h"
+
+namespace hotops {
+
+Kernel<DecodeProblem, AttentionPolicy> decode_attention_kernel("decode_attention");
+Kernel<PrefillProblem, AttentionPolicy> prefill_attention_kernel("prefill_attention");
+
+namespace {
+
+// Keeps a position plus a window within an int.
+constexpr int64_t kMaxKeys = (1 << 30) - 1;
+
+int window(int64_t keys) { return keys < 0 || keys >= kMaxKeys ? -1 : static_cast<int>(keys); }
+
+template <class Problem>
+Problem checked(Call& call, const Tensor& out, const Tensor& query, const KvCache& cache,
+                const PagedSequences& sequences, const AttentionOptions& options) {
+  const Argument queries = call.argument("query", query);
+  queries.floating().shape({kAnySize, kAnySize, kAnySize}).dense();
+  const int64_t heads = query.size(1);
+  const int64_t head_size = query.size(2);
+  if (head_size < 1 || head_size > kMaxHeadSize) {
+    queries.refuse(text("head size ", head_size), text("1 to ", kMaxHeadSize));
+  }
+  check_cache(call, cache, query);
+  const int64_t kv_heads = cache.keys.size(2);
+  if (kv_heads == 0 || heads % kv_heads != 0) {
+    queries.refuse(text(heads, " heads"), text("a multiple of key_cache's ", kv_heads));
+  }
+  const Tensor& tables = sequences.block_tables;
+  call.argument("seq_lens", sequences.seq_lens).integer().shape({kAnySize});
+  call.argument("block_tables", tables).integer().shape({sequences.seq_lens.size(0), kAnySize});
+  call.optional("alibi_slopes", options.alibi_slopes).floating().shape({heads});
+  call.optional("sinks", options.sinks).floating().shape({heads});
+  call.optional("gate", options.gate).like(query).dense();
+  call.argument("out", out).like(query).dense().writable();
+  call.optional("lse", options.lse).dtype(DType::float32).shape({heads, query.size(0)}).writable();
+  call.require(options.softcap >= 0, "softcap is ", options.softcap, ", needs at least 0");
+
+  Problem problem;
+  problem.dtype = query.dtype;
+  problem.sequences = tables.size(0);
+  problem.tokens = query.size(0);
+  problem.query_heads = static_cast<int>(heads);
+  problem.kv_heads = static_cast<int>(kv_heads);
+  problem.head_size = static_cast<int>(head_size);
+  problem.block_size = static_cast<int>(lesser(cache.keys.size(1), kMaxKeys));
+  problem.aligned = in_whole_packs(out, query, cache.keys, cache.values, options.gate);
+  problem.out = out;
+  problem.query = query;
+  problem.gate = options.gate;
+  problem.lse = options.lse;
+  problem.key_cache = cache.keys;
+  problem.value_cache = cache.values;
+  problem.blocks = cache.keys.size(0);
+  problem.block_tables = tables;
+  problem.table_keys = static_cast<int>(lesser(tables.size(1) * cache.keys.size(1), kMaxKeys));
+  problem.seq_lens = sequences.seq_lens;
+  problem.scale = options.scale.value_or(1 / std::sqrt(static_cast<float>(head_size)));
+  problem.softcap = options.softcap;
+  problem.window_left = window(options.window_left);
+  problem.most_keys = problem.table_keys;
+  problem.alibi_slopes = options.alibi_slopes;
+  problem.sinks = options.sinks;
+  return problem;
+}
+
+// Only the pages that some query sees are checked: hosts free those behind a window.
+template <class Problem>
+void check_pages(Call& call, const Problem& problem, const PagedSequences& sequences,
+                 const Tensor& cu_seqlens = {}) {
+  const View<1> lengths = call.readable(sequences.seq_lens);
+  const View<2> tables = call.readable(sequences.block_tables);
+  const View<1> offsets = call.readable(cu_seqlens);
+  for (int64_t s = 0; lengths && s < problem.sequences; ++s) {
+    const int64_t length = lengths.integer(s);
+    const int64_t queries = offsets ? offsets.integer(s + 1) - offsets.integer(s) : 1;
+    call.require(queries <= problem.max_queries, "max_seqlen_q is ", problem.max_queries,
+                 ", needs at least ", queries);
+    call.require_index("seq_lens", length, 0, int64_t{problem.table_keys} + 1);
+    const int64_t first =
+        problem.window_left < 0 ? 0 : greater(length - queries - problem.window_left, 0);
+    const int64_t pages = queries > 0 ? ceil_div(length, problem.block_size) : 0;
+    for (int64_t page = first / problem.block_size; page < pages; ++page) {
+      const int64_t block = tables.integer(s, page);
+      if (block < 0 || block >= problem.blocks)
+        call.require_index("block_tables", block, 0, problem.blocks);
+    }
+  }
+}
+
+}  // namespace
+
+void paged_attention(Context& context, const Tensor& out, const Tensor& query, const KvCache& cache,
+                     const PagedSequences& sequences, const AttentionOptions& options) {
+  Call call("paged_attention", context, query.device);
+  auto problem = checked<DecodeProblem>(call, out, query, cache, sequences, options);
+  call.argument("seq_lens", sequences.seq_lens).shape({query.size(0)});
+  check_pages(call, problem, sequences);
+  if (problem.window_left >= 0)
+    problem.most_keys = lesser(problem.most_keys, problem.window_left + 1);
+  if (query.elements() > 0) decode_attention_kernel.run(call, problem);
+}
+
+void flash_attn_with_block_tables(Context& context, const Tensor& out, const Tensor& query,
+                                  const KvCache& cache, const PagedSequences& sequences,
+                                  const PackedQueries& packing, const AttentionOptions& options) {
+  Call call("flash_attn_with_block_tables", context, query.device);
+  auto problem = checked<PrefillProblem>(call, out, query, cache, sequences, options);
+  call.argument("cu_seqlens_q", packing.cu_seqlens).integer().shape({problem.sequences + 1});
+  call.require(packing.max_seqlen >= 0, "max_seqlen_q is ", packing.max_seqlen,
+               ", needs at least 0");
+  call.require(!packing.causal || packing.window_right <= 0, "window_right is ",
+               packing.window_right, ", needs 0 or -1 with causal");
+  call.require_offsets("cu_seqlens_q", packing.cu_seqlens, problem.tokens);
+  problem.cu_seqlens = packing.cu_seqlens;
+  problem.max_queries = static_cast<int>(lesser(packing.max_seqlen, kMaxKeys));
+  problem.window_right = packing.causal ? 0 : window(packing.window_right);
+  check_pages(call, problem, sequences, packing.cu_seqlens);
+  if (query.elements() > 0 && problem.sequences > 0) prefill_attention_kernel.run(call, problem);
+}
+
+}  // namespace hotops

@@ -1,0 +1,45 @@
+#include "ops/attention/policy.h"
+
+namespace hotops {
+
+AttentionPolicy portable_attention(const Hardware& hardware, const AttentionShape& shape) {
+  constexpr int kThreads = 128;
+  const int lane_columns = shape.head_size <= 256 ? 8 : 16;
+  const int lanes = next_power_of_two(ceil_div(shape.head_size, lane_columns));
+  const int shared_bytes = kThreads * (lane_columns + 2) * 4;
+  const char* why = "a few lanes share each key, and rows share its loads";
+  return {{GpuTier::portable, kThreads, 255, shared_bytes, why},
+          pack_length(hardware, shape.dtype, shape.aligned),
+          64 / lane_columns,
+          lanes,
+          1,
+          64};
+}
+
+std::vector<AttentionPolicy> candidates(const Hardware& hardware, const DecodeShape& shape) {
+  std::vector<AttentionPolicy> policies;
+  // The splits never depend on the table's width, so neither do a result's bits.
+  const auto add = [&](AttentionPolicy policy, int waves) {
+    const int64_t tiles = shape.sequences * shape.kv_heads * ceil_div(shape.group(), policy.rows);
+    const int64_t room = int64_t{waves} * hardware.sms * resident_blocks(policy, hardware);
+    policy.splits = lesser(greater(room / tiles, 1), 256);
+    policies.push_back(policy);
+  };
+  if (suits_tensor_cores(shape)) {
+    const int columns = padded_head_size(shape.head_size);
+    const int registers = columns == 256 ? 255 : 128;
+    for (const int threads : {128, 256, 64}) {
+      const int groups = threads / kGroupLanes;
+      const int shared_bytes = groups * 8 * (columns + 4 + 2) * 4;
+      const char* why = "keys stream through the tensor cores, in enough pieces to fill the card";
+      for (const int waves : {1, 2}) {
+        add({{GpuTier::sm80, threads, registers, shared_bytes, why}, 8, 8, 0, 1, groups * 16},
+            waves);
+      }
+    }
+  }
+  for (const int waves : {1, 2, 0}) add(portable_attention(hardware, shape), waves);
+  return policies;
+}
+
+}  // namespace hotops

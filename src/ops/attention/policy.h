@@ -1,0 +1,37 @@
+#pragma once
+
+#include "ops/attention/shape.h"
+
+namespace hotops {
+
+// A block takes `rows` (token, query head) pairs of one KV head, and one piece of their keys.
+struct AttentionPolicy : Policy {
+  static constexpr int kMaxThreads = 256;
+
+  int pack = 1;
+  int rows = 0;
+  int lanes = 0;       // portable: the lanes that share a key
+  int splits = 1;      // the most pieces that a context is cut into
+  int piece_keys = 0;  // pieces are multiples of this
+
+  std::string describe() const {
+    return fields("pack", pack, "rows", rows, "splits", splits, "piece_keys", piece_keys);
+  }
+};
+
+// The tensor-core kernels are built for these head sizes, and pad smaller ones with zeros.
+constexpr int padded_head_size(int head_size) {
+  return head_size <= 64 ? 64 : head_size <= 128 ? 128 : 256;
+}
+
+constexpr bool suits_tensor_cores(const AttentionShape& shape) {
+  return shape.dtype != DType::float32 && shape.aligned && shape.head_size <= 256;
+}
+
+// The portable kernel in one pass, which serves every shape.
+AttentionPolicy portable_attention(const Hardware& hardware, const AttentionShape& shape);
+
+std::vector<AttentionPolicy> candidates(const Hardware& hardware, const DecodeShape& shape);
+std::vector<AttentionPolicy> candidates(const Hardware& hardware, const PrefillShape& shape);
+
+}  // namespace hotops

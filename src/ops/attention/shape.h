@@ -1,0 +1,32 @@
+#pragma once
+
+#include "core/policy.h"
+
+namespace hotops {
+
+constexpr int kMaxHeadSize = 512;
+
+struct AttentionShape {
+  DType dtype = DType::float32;
+  int64_t sequences = 0;
+  int64_t tokens = 0;
+  int query_heads = 0;
+  int kv_heads = 0;
+  int head_size = 0;
+  int block_size = 0;
+  int most_keys = 0;  // that a query can see, going by the table's width and the window
+  bool aligned = false;
+
+  HOTOPS_INLINE int group() const { return query_heads / kv_heads; }
+
+  std::string describe() const {
+    return fields("dtype", name_of(dtype), "sequences", bucket(sequences), "tokens", bucket(tokens),
+                  "query_heads", query_heads, "kv_heads", kv_heads, "head_size", head_size,
+                  "aligned", aligned);
+  }
+};
+
+struct DecodeShape : AttentionShape {};
+struct PrefillShape : AttentionShape {};
+
+}  // namespace hotops

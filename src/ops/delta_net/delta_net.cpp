@@ -1,0 +1,188 @@
+#include "ops/delta_net/kernels.h"
+
+namespace hotops {
+
+Kernel<ConvProblem, ConvPolicy> conv_kernel("conv");
+Kernel<DeltaRuleProblem, DeltaRulePolicy> delta_rule_kernel("delta_rule");
+Kernel<DeltaStepProblem, DeltaStepPolicy> delta_step_kernel("delta_step");
+
+namespace {
+
+Sequences checked(Call& call, const StatefulSequences& given, int64_t tokens, int64_t slot_count) {
+  call.argument("slots", given.slots).integer().shape({given.cu_seqlens ? kAnySize : tokens});
+  const int64_t count = given.slots.size(0);
+  call.optional("cu_seqlens", given.cu_seqlens).integer().shape({count + 1});
+  call.optional("has_state", given.has_state).dtype(DType::boolean).shape({count});
+  call.require_offsets("cu_seqlens", given.cu_seqlens, tokens);
+  const View<1> slots = call.readable(given.slots);
+  std::vector<bool> taken(slots ? slot_count : 0);
+  for (int64_t s = 0; slots && s < count; ++s) {
+    const int64_t slot = slots.integer(s);
+    if (slot < 0 || slot == given.pad_slot) continue;
+    call.require_index("slots", slot, 0, slot_count);
+    call.require(!taken[slot], "slots holds ", slot, " twice, needs one for each sequence");
+    taken[slot] = true;
+  }
+  return {count,           tokens,     given.slots,   given.cu_seqlens,
+          given.has_state, slot_count, given.pad_slot};
+}
+
+struct ConvNames {
+  const char *weight, *state, *bias;
+};
+
+void check_convolution(const Call& call, const ConvNames& names, const Tensor& x,
+                       const Convolution& conv) {
+  const int64_t channels = x.size(1);
+  const Argument weight = call.argument(names.weight, conv.weight);
+  weight.dtype_or_float32(x.dtype).shape({channels, kAnySize});
+  const int64_t taps = conv.weight.size(1);
+  if (taps < 1 || taps > kMaxTaps) weight.refuse(text(taps, " taps"), text("1 to ", kMaxTaps));
+  call.argument(names.state, conv.state)
+      .dtype(x.dtype)
+      .shape({kAnySize, channels, taps - 1})
+      .writable();
+  call.optional(names.bias, conv.bias).dtype_or_float32(x.dtype).shape({channels});
+}
+
+ConvProblem conv_problem(const Tensor& out, const Tensor& x, const Convolution& conv, bool silu,
+                         const Sequences& sequences) {
+  const ConvShape shape{x.dtype, x.size(0), x.size(1), static_cast<int>(conv.weight.size(1)),
+                        in_whole_packs(out, x)};
+  return {shape, {conv.weight, conv.bias, conv.state, silu}, out, x, sequences};
+}
+
+// `values` is [T, v_heads, Dv].
+void check_state(const Call& call, const Tensor& state, const Tensor& values, int64_t key_size) {
+  const Argument argument = call.argument("state", state).dtype(DType::float32);
+  argument.shape({kAnySize, values.size(1), values.size(2), key_size}).writable();
+  for (const int64_t size : {state.size(2), state.size(3)}) {
+    if (size < 1 || size > kMaxDeltaHeadSize) {
+      argument.refuse(text("head size ", size), text("1 to ", kMaxDeltaHeadSize));
+    }
+  }
+}
+
+DeltaShape delta_shape(const Tensor& values, int64_t key_heads, const Tensor& state) {
+  return {values.dtype,
+          values.size(0),
+          static_cast<int>(key_heads),
+          static_cast<int>(state.size(1)),
+          static_cast<int>(state.size(3)),
+          static_cast<int>(state.size(2)),
+          in_whole_packs(state)};
+}
+
+float default_scale(const Tensor& state) {
+  return 1 / std::sqrt(static_cast<float>(state.size(3)));
+}
+
+DeltaRuleProblem rule_problem(const Tensor& out, const Tensor& q, const Tensor& k, const Tensor& v,
+                              const Gates& gates, const Tensor& state, const Sequences& sequences) {
+  const DeltaRuleShape shape{delta_shape(v, k.size(1), state), sequences.count,
+                             in_whole_packs(out, q, k, v)};
+  return {shape, out, q, k, v, gates, state, sequences, default_scale(state)};
+}
+
+}  // namespace
+
+void causal_conv1d(Context& context, const Tensor& out, const Tensor& x,
+                   const Convolution& convolution, const StatefulSequences& sequences,
+                   Activation activation) {
+  Call call("causal_conv1d", context, x.device);
+  call.argument("x", x).floating().shape({kAnySize, kAnySize}).dense();
+  check_convolution(call, {"weight", "state", "bias"}, x, convolution);
+  call.argument("out", out).like(x).dense().writable().apart_from("x", x);
+  const bool silu = activation == Activation::silu;
+  call.require(silu || activation == Activation::none, "activation is a GELU, needs silu or none");
+  const Sequences packed = checked(call, sequences, x.size(0), convolution.state.size(0));
+  if (packed.count * x.size(1) > 0)
+    conv_kernel.run(call, conv_problem(out, x, convolution, silu, packed));
+}
+
+void gated_delta_rule(Context& context, const Tensor& out, const DeltaInputs& inputs,
+                      const Tensor& state, const StatefulSequences& sequences,
+                      std::optional<float> scale, bool l2norm) {
+  const auto& [q, k, v, g, beta] = inputs;
+  Call call("gated_delta_rule", context, q.device);
+  call.argument("q", q).floating().shape({kAnySize, kAnySize, kAnySize}).dense();
+  call.argument("k", k).like(q).dense();
+  const Argument values =
+      call.argument("v", v).dtype(q.dtype).shape({q.size(0), kAnySize, kAnySize}).dense();
+  if (q.size(1) == 0 || v.size(1) % q.size(1) != 0) {
+    values.refuse(text(v.size(1), " heads"), text("a multiple of q's ", q.size(1)));
+  }
+  call.argument("g", g).floating().shape({v.size(0), v.size(1)});
+  call.argument("beta", beta).floating().shape({v.size(0), v.size(1)});
+  check_state(call, state, v, q.size(2));
+  call.argument("out", out)
+      .like(v)
+      .dense()
+      .writable()
+      .apart_from("q", q)
+      .apart_from("k", k)
+      .apart_from("v", v);
+  const Sequences packed = checked(call, sequences, v.size(0), state.size(0));
+
+  DeltaRuleProblem problem = rule_problem(out, q, k, v, {g, beta, {}, {}}, state, packed);
+  problem.scale = scale.value_or(problem.scale);
+  problem.l2norm = l2norm;
+  if (packed.count * v.size(1) > 0) delta_rule_kernel.run(call, problem);
+}
+
+void fused_delta_net(Context& context, const Tensor& out, const Tensor& qkv, const Tensor& z,
+                     const Convolution& convolution, const DeltaGates& gates, const Norm& norm,
+                     const Tensor& state, const StatefulSequences& sequences) {
+  Call call("fused_delta_net", context, qkv.device);
+  const Argument mixed = call.argument("qkv", qkv).floating().shape({kAnySize, kAnySize}).dense();
+  const int64_t tokens = qkv.size(0);
+  call.argument("z", z).dtype(qkv.dtype).shape({tokens, kAnySize, kAnySize}).dense();
+  check_state(call, state, z, kAnySize);
+  const int64_t heads = z.size(1);
+  const int64_t key_size = state.size(3);
+  const int64_t key_columns = (qkv.size(1) - heads * z.size(2)) / 2;
+  const int64_t key_heads = key_columns / key_size;
+  if (key_heads < 1 || heads % key_heads != 0 ||
+      2 * key_heads * key_size + heads * z.size(2) != qkv.size(1)) {
+    mixed.refuse(text("width ", qkv.size(1)),
+                 text("2 * k_heads * ", key_size, " + ", heads * z.size(2),
+                      ", where k_heads divides ", heads));
+  }
+  check_convolution(call, {"conv_weight", "conv_state", "conv_bias"}, qkv, convolution);
+  call.argument("conv_state", convolution.state).shape({state.size(0), kAnySize, kAnySize});
+  call.argument("a", gates.a).floating().shape({tokens, heads});
+  call.argument("b", gates.b).floating().shape({tokens, heads});
+  call.argument("a_log", gates.a_log).floating().shape({heads});
+  call.argument("dt_bias", gates.dt_bias).floating().shape({heads});
+  call.argument("norm_weight", norm.weight).dtype_or_float32(z.dtype).shape({z.size(2)}).dense();
+  call.argument("out", out).like(z).dense().writable().apart_from("z", z).apart_from("qkv", qkv);
+  const Sequences packed = checked(call, sequences, tokens, state.size(0));
+  if (packed.count * heads == 0) return;
+
+  const Gates raw{gates.a, gates.b, gates.a_log, gates.dt_bias};
+  if (call.on_gpu() && !sequences.cu_seqlens) {
+    return delta_step_kernel.run(call, {{delta_shape(z, key_heads, state)},
+                                        out,
+                                        z,
+                                        qkv,
+                                        static_cast<int>(convolution.weight.size(1)),
+                                        {convolution.weight, convolution.bias, convolution.state},
+                                        raw,
+                                        state,
+                                        norm,
+                                        packed,
+                                        default_scale(state)});
+  }
+  const Tensor convolved = call.scratch(qkv.dtype, {tokens, qkv.size(1)});
+  const Tensor q = convolved.slice(1, 0, key_columns).split(1, key_heads, key_size);
+  const Tensor k = convolved.slice(1, key_columns, key_columns).split(1, key_heads, key_size);
+  const Tensor v =
+      convolved.slice(1, 2 * key_columns, heads * z.size(2)).split(1, heads, z.size(2));
+  conv_kernel.run(call, conv_problem(convolved, qkv, convolution, true, packed));
+  delta_rule_kernel.run(call, rule_problem(out, q, k, v, raw, state, packed));
+  NormProblem gated_norm = norm_problem(out, out, norm, z);
+  gated_norm.keeps_zero_rows = true;
+  if (tokens > 0) norm_kernel.run(call, gated_norm);
+}
+
+}  // namespace hotops

@@ -1,0 +1,88 @@
+#pragma once
+
+#include "hotops/delta_net.h"
+#include "ops/delta_net/rule_policy.h"
+#include "ops/norm/kernels.h"
+
+namespace hotops {
+
+struct Sequences {
+  int64_t count = 0;
+  int64_t tokens = 0;
+  View<1> slots, cu_seqlens, has_state;  // the last two are optional
+  int64_t slot_count = 0;
+  int64_t pad_slot = -1;
+
+  // Sequence s has the tokens from start(s) up to start(s + 1).
+  HOTOPS_INLINE int64_t start(int64_t s) const {
+    return cu_seqlens ? lesser(greater(cu_seqlens.integer(s), 0), tokens) : s;
+  }
+
+  // -1 for padding, which changes no state and gives zeros.
+  HOTOPS_INLINE int64_t slot(int64_t s) const {
+    const int64_t index = slots.integer(s);
+    return index < 0 || index == pad_slot || index >= slot_count ? -1 : index;
+  }
+
+  // If not, its state starts from zeros, and is so written even if it has no tokens.
+  HOTOPS_INLINE bool resumes(int64_t s) const {
+    return !has_state || *has_state.at<uint8_t>(s) != 0;
+  }
+};
+
+struct ConvArguments {
+  View<2> weight;  // [C, taps]; of x's dtype or float32, as bias is
+  View<1> bias;    // optional
+  View<3> state;   // [slots, C, taps - 1]; of x's dtype
+  bool silu = true;
+};
+
+struct ConvProblem : ConvShape, ConvArguments {
+  View<1> out, x;  // [T], then dense
+  Sequences sequences;
+};
+
+// Each tensor is of any floating dtype.
+struct Gates {
+  View<2> g, beta;         // [T, v_heads]
+  View<1> a_log, dt_bias;  // if present, g and beta hold a and b, from which the gates are made
+
+  HOTOPS_INLINE float log_decay(int64_t token, int head) const {
+    const float value = g.load(token, head);
+    return a_log ? -expf(a_log.load(head)) * softplus(value + dt_bias.load(head)) : value;
+  }
+  HOTOPS_INLINE float rate(int64_t token, int head) const {
+    const float value = beta.load(token, head);
+    return a_log ? sigmoid(value) : value;
+  }
+};
+
+constexpr float kL2NormEps = 1e-6F;
+
+struct DeltaRuleProblem : DeltaRuleShape {
+  View<2> out, q, k, v;  // [T, heads], then dense
+  Gates gates;
+  View<4> state;  // float32 [slots, v_heads, Dv, Dk], with any strides
+  Sequences sequences;
+  float scale = 1;
+  bool l2norm = true;
+};
+
+// The whole of fused_delta_net for one token a sequence. GPU only.
+struct DeltaStepProblem : DeltaStepShape {
+  View<2> out, z;  // [T, v_heads], then dense
+  View<1> qkv;     // [T], then dense
+  int taps = 0;
+  ConvArguments conv;
+  Gates gates;
+  View<4> state;
+  NormFactor norm;
+  Sequences sequences;
+  float scale = 1;
+};
+
+extern Kernel<ConvProblem, ConvPolicy> conv_kernel;
+extern Kernel<DeltaRuleProblem, DeltaRulePolicy> delta_rule_kernel;
+extern Kernel<DeltaStepProblem, DeltaStepPolicy> delta_step_kernel;
+
+}  // namespace hotops

@@ -1,0 +1,97 @@
+// The convolution and the fused decode step.
+#pragma once
+
+#include "core/policy.h"
+
+namespace hotops {
+
+constexpr int kMaxTaps = 8;
+constexpr int kMaxDeltaHeadSize = 256;
+
+struct ConvShape {
+  DType dtype = DType::float32;
+  int64_t tokens = 0;
+  int64_t channels = 0;
+  int taps = 0;
+  bool aligned = false;
+
+  std::string describe() const {
+    return fields("dtype", name_of(dtype), "tokens", bucket(tokens), "channels", channels, "taps",
+                  taps, "aligned", aligned);
+  }
+};
+
+struct ConvPolicy : Policy {
+  static constexpr int kMaxThreads = 256;
+  static constexpr int kPackedTaps = 4;  // with more, a pack's window outgrows the registers
+
+  int pack = 1;
+  int tokens =
+      0;  // that a thread walks through; at least kMaxTaps, so only a first tile reads state
+
+  std::string describe() const { return fields("pack", pack, "tokens", tokens); }
+};
+
+inline std::vector<ConvPolicy> candidates(const Hardware& hardware, const ConvShape& shape) {
+  const bool packs = shape.aligned && shape.taps <= ConvPolicy::kPackedTaps;
+  const int pack = pack_length(hardware, shape.dtype, packs);
+  std::vector<ConvPolicy> policies;
+  for (const int tokens : {32, 16, 64}) {
+    policies.push_back(
+        {{GpuTier::portable, 128, 128, 0, "a sliding window in registers"}, pack, tokens});
+  }
+  return policies;
+}
+
+struct DeltaShape {
+  DType dtype = DType::float32;
+  int64_t tokens = 0;
+  int key_heads = 0;
+  int value_heads = 0;
+  int key_size = 0;
+  int value_size = 0;
+  bool aligned_state = false;  // its rows are whole packs
+
+  HOTOPS_INLINE int heads_per_key() const { return value_heads / key_heads; }
+
+  std::string describe() const {
+    return fields("dtype", name_of(dtype), "tokens", bucket(tokens), "key_heads", key_heads,
+                  "value_heads", value_heads, "key_size", key_size, "value_size", value_size,
+                  "aligned_state", aligned_state);
+  }
+};
+
+struct DeltaStepShape : DeltaShape {};
+
+// The value heads of one key head share its convolution state, so they run in one block or cluster.
+struct DeltaStepPolicy : Policy {
+  static constexpr int kMaxThreads = 1024;
+
+  int pack = 1;
+  int cluster = 1;  // blocks a key head
+
+  std::string describe() const { return fields("pack", pack, "cluster", cluster); }
+};
+
+inline std::vector<DeltaStepPolicy> candidates(const Hardware& hardware,
+                                               const DeltaStepShape& shape) {
+  constexpr int kMaxCluster = 8;
+  std::vector<DeltaStepPolicy> policies;
+  const auto add = [&](int cluster, int threads, const char* why) {
+    const int heads = shape.heads_per_key() / cluster;
+    const int floats = 2 * kMaxDeltaHeadSize + heads * (2 * shape.value_size + 2);
+    const int pack = pack_length(hardware, DType::float32, shape.aligned_state);
+    policies.push_back({{GpuTier::portable, threads, 64, floats * 4, why}, pack, cluster});
+  };
+  const bool clusters = hardware.tier == GpuTier::sm90 && shape.heads_per_key() > 1 &&
+                        shape.heads_per_key() <= kMaxCluster;
+  const bool fills_card = shape.tokens * shape.key_heads >= hardware.sms;
+  if (clusters && !fills_card)
+    add(shape.heads_per_key(), 512, "few sequences: a block a value head");
+  for (const int threads : {512, 256, 1024}) add(1, threads, "a block a key head");
+  if (clusters) add(shape.heads_per_key(), 256, "");
+  if (clusters) add(shape.heads_per_key(), fills_card ? 512 : 1024, "");
+  return policies;
+}
+
+}  // namespace hotops

@@ -1,0 +1,60 @@
+#pragma once
+
+#include "hotops/linear.h"
+#include "ops/linear/policy.h"
+#include "ops/norm/kernels.h"
+
+namespace hotops {
+
+// Several matrices seen as one, each where it lies.
+struct StackedWeights {
+  static constexpr int kMaxParts = 4;
+
+  struct Part {
+    const void* weight = nullptr;
+    const void* bias = nullptr;  // dense; optional
+    int64_t stride = 0;
+    int64_t first_row = INT64_MAX;
+  };
+  Part parts[kMaxParts];
+
+  HOTOPS_INLINE Part part_of(int64_t row) const {
+    Part found = parts[0];
+    for (int i = 1; i < kMaxParts; ++i) {
+      if (row >= parts[i].first_row) found = parts[i];
+    }
+    return found;
+  }
+
+  template <class T>
+  HOTOPS_INLINE const T* row(int64_t index) const {
+    const Part part = part_of(index);
+    return static_cast<const T*>(part.weight) + (index - part.first_row) * part.stride;
+  }
+
+  template <class T>
+  HOTOPS_INLINE float bias(int64_t index) const {
+    const Part part = part_of(index);
+    if (part.bias == nullptr) return 0;
+    return to_float(static_cast<const T*>(part.bias)[index - part.first_row]);
+  }
+};
+
+struct LinearProblem : LinearShape {
+  Rows out;
+  Rows x;
+  StackedWeights weights;
+  Activation activation = Activation::none;  // column n is f(row n) * (row n + weight_rows / 2)
+  Rows residual;                             // optional; may be out
+  NormFactor norm;                           // if `normed`; the normalised x is rounded
+  Rows norm_out;                             // optional, and only if `normed`
+};
+
+// On the CPU it takes any number of rows, and is never `normed`.
+extern Kernel<LinearProblem, ProductPolicy> linear_kernel;
+
+// fused_linear for arguments that are checked already.
+void run_linear(Call& call, const Tensor& out, const Tensor& x, const std::vector<Tensor>& weights,
+                const std::vector<Tensor>& biases = {}, const LinearFusions& fusions = {});
+
+}  // namespace hotops

@@ -1,0 +1,137 @@
+#include "ops/activation/kernels.h"
+#include "ops/linear/kernels.h"
+
+namespace hotops {
+
+Kernel<LinearProblem, ProductPolicy> linear_kernel("linear");
+
+namespace {
+
+// The tensor as a matrix, or nothing if its leading axes do not merge into one.
+Tensor as_matrix(const Tensor& tensor) {
+  const Rows rows(tensor);
+  if (!tensor || rows.axes > 1) return {};
+  Tensor matrix =
+      Tensor::dense(tensor.data, tensor.dtype, tensor.device, {row_count(tensor), tensor.size(-1)});
+  if (matrix.size(0) > 1) matrix.strides[0] = rows.stride[0];
+  return matrix;
+}
+
+bool goes_to_blas(const Call& call, const LinearShape& shape) {
+  if (!call.context().has_blas()) return false;
+  if (call.on_gpu()) return wants_blas(call.hardware(), shape);
+  return shape.rows > 64 && shape.dtype == DType::float32;
+}
+
+void run_on_blas(Call& call, const LinearShape& shape, const Tensor& out, const Tensor& x,
+                 const std::vector<Tensor>& weights, const std::vector<Tensor>& biases,
+                 Activation activation, const Tensor& residual) {
+  if (call.inspected()) {
+    call.report({"", "linear", "blas", shape.describe(), "", {{}, 0, 0, 0, "bound by arithmetic"}});
+  }
+  const bool gated = activation != Activation::none;
+  const Tensor product = gated ? call.scratch(x.dtype, {shape.rows, shape.weight_rows}) : out;
+  int64_t first = 0;
+  for (size_t i = 0; i < weights.size() && !call.plans_only(); ++i) {
+    const int64_t count = weights[i].size(0);
+    call.context().blas_linear(product.slice(1, first, count), x, weights[i],
+                               biases.empty() ? Tensor{} : biases[i],
+                               residual ? residual.slice(1, first, count) : residual);
+    first += count;
+  }
+  if (gated) activation_kernel.run(call, activation_problem(out, product, activation));
+}
+
+void check_and_run(Call call, const Tensor& out, const Tensor& x,
+                   const std::vector<Tensor>& weights, const std::vector<Tensor>& biases,
+                   const LinearFusions& fusions) {
+  call.argument("x", x).floating().rows();
+  call.require(!weights.empty() && weights.size() <= StackedWeights::kMaxParts, "weights has ",
+               weights.size(), " tensors, needs 1 to ", StackedWeights::kMaxParts);
+  call.require(biases.empty() || biases.size() == weights.size(), "biases has ", biases.size(),
+               " tensors, needs none or ", weights.size());
+  int64_t weight_rows = 0;
+  for (size_t i = 0; i < weights.size(); ++i) {
+    call.argument("weight", weights[i]).dtype(x.dtype).shape({kAnySize, x.size(-1)}).dense();
+    if (!biases.empty())
+      call.argument("bias", biases[i]).dtype(x.dtype).shape({weights[i].size(0)}).dense();
+    call.argument("out", out).apart_from("weight", weights[i]);
+    weight_rows += weights[i].size(0);
+  }
+  const bool gated = fusions.activation != Activation::none;
+  call.require(!gated || weight_rows % 2 == 0, "weights has ", weight_rows,
+               " rows, needs an even number for an activation");
+  call.require(!gated || !fusions.residual, "takes an activation or a residual, not both");
+  call.require(!fusions.norm_out || fusions.norm.weight, "norm_out needs a norm_weight");
+  const Tensor result = x.slice(-1, 0, gated ? weight_rows / 2 : weight_rows);
+  call.argument("out", out).like(result).rows().writable().apart_from("x", x);
+  call.optional("residual", fusions.residual).like(result).rows();
+  call.optional("norm_weight", fusions.norm.weight)
+      .dtype_or_float32(x.dtype)
+      .shape({x.size(-1)})
+      .dense();
+  call.optional("norm_out", fusions.norm_out)
+      .like(x)
+      .rows()
+      .writable()
+      .apart_from("x", x)
+      .apart_from("out", out);
+  run_linear(call, out, x, weights, biases, fusions);
+}
+
+}  // namespace
+
+void run_linear(Call& call, const Tensor& out, const Tensor& x, const std::vector<Tensor>& weights,
+                const std::vector<Tensor>& biases, const LinearFusions& fusions) {
+  LinearProblem problem;
+  problem.dtype = x.dtype;
+  problem.rows = row_count(x);
+  problem.depth = x.size(-1);
+  problem.aligned = in_whole_packs(x, fusions.norm.weight, fusions.norm_out);
+  for (size_t i = 0; i < weights.size(); ++i) {
+    problem.weights.parts[i] = {weights[i].data, biases.empty() ? nullptr : biases[i].data,
+                                weights[i].stride(0), problem.weight_rows};
+    problem.weight_rows += weights[i].size(0);
+    problem.aligned &= in_whole_packs(weights[i]);
+  }
+
+  Tensor input = x;
+  if (fusions.norm.weight && x.elements() > 0) {
+    problem.normed = call.on_gpu() && out.elements() > 0 && fuses_norm(call.hardware(), problem);
+    if (problem.normed) {
+      problem.norm = fusions.norm;
+      problem.norm_out = fusions.norm_out;
+    } else {
+      input = fusions.norm_out ? fusions.norm_out
+                               : call.scratch(x.dtype, {problem.rows, problem.depth});
+      norm_kernel.run(call, norm_problem(input, x, fusions.norm));
+    }
+  }
+  if (out.elements() == 0) return;
+
+  const Tensor& residual = fusions.residual;
+  if (goes_to_blas(call, problem) && as_matrix(out) && as_matrix(input) &&
+      (!residual || as_matrix(residual))) {
+    return run_on_blas(call, problem, as_matrix(out), as_matrix(input), weights, biases,
+                       fusions.activation, as_matrix(residual));
+  }
+  problem.out = out;
+  problem.x = input;
+  problem.activation = fusions.activation;
+  problem.residual = residual;
+  linear_kernel.run(call, problem);
+}
+
+void linear(Context& context, const Tensor& out, const Tensor& x, const Tensor& weight,
+            const Tensor& bias) {
+  check_and_run({"linear", context, x.device}, out, x, {weight},
+                bias ? std::vector{bias} : std::vector<Tensor>{}, {});
+}
+
+void fused_linear(Context& context, const Tensor& out, const Tensor& x,
+                  const std::vector<Tensor>& weights, const std::vector<Tensor>& biases,
+                  const LinearFusions& fusions) {
+  check_and_run({"fused_linear", context, x.device}, out, x, weights, biases, fusions);
+}
+
+}  // namespace hotops

@@ -1,0 +1,42 @@
+// The GPU's expert kernels for few tokens.
+//
+// Row token * topk + k of `hidden` and `y` is that pair's; row tokens * topk + token is the token's
+// pass through the shared expert.
+#pragma once
+
+#include "ops/moe/few_tokens_policy.h"
+#include "ops/moe/kernels.h"
+
+namespace hotops {
+
+// One matrix of every expert. The shared expert's number is the count of the others.
+struct ExpertMatrices {
+  View<2> routed;
+  View<1> shared;
+  int count = 0;
+
+  template <class T>
+  HOTOPS_INLINE const T* row(int expert, int64_t index) const {
+    return expert == count ? shared.at<T>(index) : routed.at<T>(expert, index);
+  }
+};
+
+struct FewTokenArguments {
+  View<1> out, x, residual;
+  ExpertMatrices gate, up, down;
+  View<1> shared_logits;
+  TopkProblem routing;  // if it has logits, the up kernel fills its weights and ids
+  View<2> weights;
+  LocalIds expert_of;
+  View<1> hidden_rows, y;
+};
+
+template <class Shape>
+struct FewTokenProblem : Shape, FewTokenArguments {};
+
+extern Kernel<FewTokenProblem<TokenUpShape>, ProductPolicy> token_up_kernel;
+extern Kernel<FewTokenProblem<TokenDownShape>, ProductPolicy> token_down_kernel;
+extern Kernel<FewTokenProblem<ExpertUpShape>, ProductPolicy> expert_up_kernel;
+extern Kernel<FewTokenProblem<ExpertDownShape>, ProductPolicy> expert_down_kernel;
+
+}  // namespace hotops

@@ -1,0 +1,89 @@
+#include "ops/moe/few_tokens_policy.h"
+
+namespace hotops {
+namespace {
+
+// Every block looks through all the ids, and lists its own in shared memory.
+constexpr int64_t kMaxScannedPairs = 4096;
+
+std::vector<ProductPolicy> by_expert(const ExpertsShape& shape, int64_t depth) {
+  const int64_t pairs = shape.tokens * shape.topk;
+  const int tokens = pairs <= 3 * shape.experts ? 8 : pairs <= 10 * shape.experts ? 16 : 32;
+  std::vector<ProductPolicy> policies;
+  const auto add = [&](int groups, int depth_groups) {
+    const char* why = "each expert's weights stream through the tensor cores once";
+    ProductPolicy policy = tensor_core_tile(tokens, 8, groups / depth_groups, depth_groups, why);
+    policy.shared_bytes += 8 + 2 * pairs;
+    policies.push_back(policy);
+  };
+  for (const int groups : {4, 8}) {
+    // About 512 columns a group keep blocks short, and so the kernel's tail.
+    const int preferred = lesser(next_power_of_two(depth / 512), groups);
+    add(groups, preferred);
+    if (preferred > 1) add(groups, preferred / 2);
+    if (preferred < groups) add(groups, preferred * 2);
+  }
+  return policies;
+}
+
+}  // namespace
+
+ExpertsMethod experts_method(const Hardware& hardware, const ExpertsShape& shape) {
+  const int64_t pairs = shape.tokens * shape.topk;
+  const bool tensor_cores = has_tensor_cores(hardware, shape.dtype, shape.aligned);
+  // Until tokens begin to share experts, reading one for each token costs nothing.
+  const int64_t unshared_pairs = tensor_cores ? shape.experts / 8 : 2 * shape.experts;
+  if (shape.tokens == 1 || pairs <= unshared_pairs) return ExpertsMethod::by_token;
+  const bool few = pairs <= lesser(kMaxScannedPairs, 24 * shape.experts);
+  return tensor_cores && few ? ExpertsMethod::by_expert : ExpertsMethod::sorted;
+}
+
+std::vector<ProductPolicy> candidates(const Hardware& hardware, const TokenUpShape& shape) {
+  const int shared_bytes = topk_words(shape.routed_experts, shape.topk) * 4;
+  std::vector<ProductPolicy> policies;
+  const auto add = [&](int threads, int group_pairs, int prefetch) {
+    const char* why = "each block repeats the routing, then streams its rows";
+    ProductPolicy policy{{GpuTier::portable, threads, 64, shared_bytes, why}};
+    policy.pack = pack_length(hardware, shape.dtype, shape.aligned);
+    policy.group_pairs = group_pairs;
+    policy.prefetch_kib = prefetch;
+    policies.push_back(policy);
+  };
+  const int64_t room = int64_t{hardware.sms} * hardware.registers_per_sm / 64 / kGroupLanes;
+  const int one_wave = lesser(ceil_div(shape.tokens * shape.slots() * shape.width, room), 16);
+  const int prefetch = prefetch_kib(hardware);
+  for (const int threads : {256, 128, 512}) {
+    add(threads, one_wave, prefetch);
+    add(threads, one_wave * 2, prefetch);
+    if (one_wave > 1) add(threads, one_wave / 2, prefetch);
+  }
+  if (prefetch > 0) {
+    for (const int other : {0, prefetch * 2, prefetch * 4}) add(256, one_wave, other);
+  }
+  return policies;
+}
+
+std::vector<ProductPolicy> candidates(const Hardware& hardware, const TokenDownShape& shape) {
+  const int pack = pack_length(hardware, shape.dtype, shape.aligned);
+  const int64_t slices = shape.slots() * ceil_div(shape.width, kGroupLanes * pack);
+  std::vector<ProductPolicy> policies;
+  for (const int most_groups : {16, 8, 4}) {
+    // As many groups as share the slices evenly.
+    const int groups = round_up(ceil_div(slices, ceil_div(slices, most_groups)), 2);
+    const char* why = "groups share a token's experts, and add up in a fixed order";
+    const int shared_bytes = groups * kTokenDownRows * 4;
+    policies.push_back({{GpuTier::portable, groups * kGroupLanes, 64, shared_bytes, why}, pack});
+    policies.back().depth_groups = groups;
+  }
+  return policies;
+}
+
+std::vector<ProductPolicy> candidates(const Hardware& /*hardware*/, const ExpertUpShape& shape) {
+  return by_expert(shape, shape.hidden);
+}
+
+std::vector<ProductPolicy> candidates(const Hardware& /*hardware*/, const ExpertDownShape& shape) {
+  return by_expert(shape, shape.width);
+}
+
+}  // namespace hotops

@@ -1,0 +1,50 @@
+// With few tokens the experts are bound by reading their weights, and sorting would only add time.
+#pragma once
+
+#include "ops/linear/policy.h"
+#include "ops/moe/routing_policy.h"
+
+namespace hotops {
+
+struct ExpertsShape {
+  DType dtype = DType::float32;
+  int64_t tokens = 0;
+  int topk = 0;
+  int experts = 0;         // local ones
+  int routed_experts = 0;  // that the router chooses from; 0 if the routing is given
+  int64_t hidden = 0;
+  int64_t width = 0;
+  bool shared = false;  // the shared expert is one more that every token takes
+  bool aligned = false;
+
+  HOTOPS_INLINE int slots() const { return topk + (shared ? 1 : 0); }
+
+  std::string describe() const {
+    return fields("dtype", name_of(dtype), "tokens", bucket(tokens), "slots", slots(), "experts",
+                  experts, "routed", routed_experts, "hidden", hidden, "width", width, "aligned",
+                  aligned);
+  }
+};
+
+enum class ExpertsMethod : uint8_t {
+  by_token,   // each token reads its own experts: two kernels, routing included
+  by_expert,  // each expert's blocks look through the ids for its tokens
+  sorted,     // tokens are sorted by expert, for tiled products
+};
+
+ExpertsMethod experts_method(const Hardware& hardware, const ExpertsShape& shape);
+
+// "Up" is the gated product with w13, and "down" the one with w2.
+struct TokenUpShape : ExpertsShape {};
+struct TokenDownShape : ExpertsShape {};
+struct ExpertUpShape : ExpertsShape {};
+struct ExpertDownShape : ExpertsShape {};
+
+constexpr int kTokenDownRows = 8;  // rows of w2 a block
+
+std::vector<ProductPolicy> candidates(const Hardware& hardware, const TokenUpShape& shape);
+std::vector<ProductPolicy> candidates(const Hardware& hardware, const TokenDownShape& shape);
+std::vector<ProductPolicy> candidates(const Hardware& hardware, const ExpertUpShape& shape);
+std::vector<ProductPolicy> candidates(const Hardware& hardware, const ExpertDownShape& shape);
+
+}  // namespace hotops

@@ -1,0 +1,195 @@
+// fused_experts and fused_moe: picks a method for the number of tokens, and chains its kernels.
+#include "ops/linear/kernels.h"
+#include "ops/moe/few_tokens.h"
+
+namespace hotops {
+
+Kernel<FewTokenProblem<TokenUpShape>, ProductPolicy> token_up_kernel("token_up");
+Kernel<FewTokenProblem<TokenDownShape>, ProductPolicy> token_down_kernel("token_down");
+Kernel<FewTokenProblem<ExpertUpShape>, ProductPolicy> expert_up_kernel("expert_up");
+Kernel<FewTokenProblem<ExpertDownShape>, ProductPolicy> expert_down_kernel("expert_down");
+
+namespace {
+
+struct Mixture {
+  const Tensor& out;
+  const Tensor& x;
+  const Experts& experts;
+  const Tensor& residual;
+  Routing routing;
+  TopkProblem router;  // if it has logits, the routing is yet to be computed
+
+  int64_t tokens() const { return x.size(0); }
+  int64_t hidden() const { return x.size(1); }
+  int64_t pairs() const { return routing.ids.elements(); }
+  int64_t width() const { return experts.w2.size(2); }
+  int count() const { return static_cast<int>(experts.w2.size(0)); }
+  LocalIds expert_of() const { return {routing.ids, experts.start, count()}; }
+};
+
+void check(const Call& call, const Mixture& m) {
+  const DType dtype = m.x.dtype;
+  const Argument w13 = call.argument("w13", m.experts.w13).dtype(dtype);
+  w13.shape({kAnySize, kAnySize, m.hidden()}).dense();
+  const int64_t rows = m.experts.w13.size(1);
+  if (rows == 0 || rows % 2 != 0)
+    w13.refuse(text(rows, " rows an expert"), "a positive, even number");
+  check_expert_count(call, "w13", m.experts.w13.size(0));
+  call.argument("w2", m.experts.w2)
+      .dtype(dtype)
+      .shape({m.experts.w13.size(0), m.hidden(), rows / 2})
+      .dense();
+  call.require(m.experts.start >= 0, "expert_start is ", m.experts.start, ", needs at least 0");
+  call.optional("residual", m.residual).like(m.x).dense();
+  call.argument("out", m.out).like(m.x).dense().writable().apart_from("x", m.x);
+
+  const SharedExpert& shared = m.experts.shared;
+  if (!shared.gate_proj && !shared.up_proj && !shared.down_proj && !shared.logits) return;
+  call.argument("shared_expert.gate_proj", shared.gate_proj)
+      .dtype(dtype)
+      .shape({kAnySize, m.hidden()})
+      .dense();
+  call.argument("shared_expert.up_proj", shared.up_proj).like(shared.gate_proj).dense();
+  call.argument("shared_expert.down_proj", shared.down_proj)
+      .dtype(dtype)
+      .shape({m.hidden(), shared.gate_proj.size(0)})
+      .dense();
+  call.optional("shared_expert.logits", shared.logits).floating().shape({m.tokens()});
+}
+
+ExpertsShape shape_of(const Mixture& m) {
+  const SharedExpert& shared = m.experts.shared;
+  return {m.x.dtype,
+          m.tokens(),
+          static_cast<int>(m.routing.ids.size(1)),
+          m.count(),
+          m.router.experts,
+          m.hidden(),
+          m.width(),
+          shared.gate_proj && shared.gate_proj.size(0) == m.width(),
+          in_whole_packs(m.x, m.experts.w13, m.experts.w2, shared.gate_proj, shared.up_proj,
+                         shared.down_proj)};
+}
+
+// The shared expert as two dense products, before its gate. Absent if there is none.
+Tensor run_shared_expert(Call& call, const Mixture& m) {
+  const SharedExpert& shared = m.experts.shared;
+  if (!shared.gate_proj) return {};
+  const Tensor hidden = call.scratch(m.x.dtype, {m.tokens(), shared.gate_proj.size(0)});
+  const Tensor result = call.scratch(m.x.dtype, {m.tokens(), m.hidden()});
+  run_linear(call, hidden, m.x, {shared.gate_proj, shared.up_proj}, {},
+             {{}, {}, Activation::silu, {}});
+  run_linear(call, result, hidden, {shared.down_proj});
+  return result;
+}
+
+// Adds up the rows of y that src_dst names or, without it, each pair's own row.
+void combine(Call& call, const Mixture& m, const Tensor& y, const Tensor& src_dst,
+             const Tensor& shared) {
+  CombineProblem problem = combine_problem(m.out, y, m.routing.weights);
+  problem.aligned &= in_whole_packs(m.residual);
+  problem.src_dst = src_dst;
+  problem.expert_of = m.expert_of();
+  problem.shared = shared;
+  problem.shared_logits = m.experts.shared.logits;
+  problem.residual = m.residual;
+  combine_kernel.run(call, problem);
+}
+
+void run_sorted(Call& call, const Mixture& m) {
+  const TokenIndex index{call.scratch(DType::int32, {m.pairs()}),
+                         call.scratch(DType::int32, {m.pairs()}),
+                         call.scratch(DType::int32, {m.count()})};
+  const Tensor hidden = call.scratch(m.x.dtype, {m.pairs(), m.width()});
+  const Tensor y = call.scratch(m.x.dtype, {m.pairs(), m.hidden()});
+  const SortProblem sort = sort_problem(index, m.routing.ids, m.experts.start);
+  sort_kernel.run(call, sort);
+  if (m.pairs() * m.count() > 0) {
+    GroupGemmProblem up = group_gemm_problem(hidden, m.x, m.experts.w13, index.expert_sizes);
+    up.gather = sort.dst_src;
+    up.topk = sort.topk;
+    group_gemm_kernel.run(call, up);
+    group_gemm_kernel.run(call, group_gemm_problem(y, hidden, m.experts.w2, index.expert_sizes));
+  }
+  combine(call, m, y, index.src_dst, run_shared_expert(call, m));
+}
+
+FewTokenArguments few_token_arguments(Call& call, const Mixture& m, const ExpertsShape& shape) {
+  const SharedExpert& shared = m.experts.shared;
+  const Tensor& w13 = m.experts.w13;
+  return {m.out,
+          m.x,
+          m.residual,
+          {w13, shared.gate_proj, m.count()},
+          {w13.slice(1, m.width(), m.width()), shared.up_proj, m.count()},
+          {m.experts.w2, shared.down_proj, m.count()},
+          shared.logits,
+          m.router,
+          m.routing.weights,
+          m.expert_of(),
+          call.scratch(m.x.dtype, {m.tokens() * shape.slots(), m.width()}),
+          {}};
+}
+
+void run_by_token(Call& call, const Mixture& m, const ExpertsShape& shape) {
+  const FewTokenArguments arguments = few_token_arguments(call, m, shape);
+  token_up_kernel.run(call, {{shape}, arguments});
+  token_down_kernel.run(call, {{shape}, arguments});
+}
+
+void run_by_expert(Call& call, const Mixture& m, const ExpertsShape& shape) {
+  const Tensor y = call.scratch(m.x.dtype, {m.tokens() * shape.slots(), m.hidden()});
+  FewTokenArguments arguments = few_token_arguments(call, m, shape);
+  arguments.y = y;
+  expert_up_kernel.run(call, {{shape}, arguments});
+  expert_down_kernel.run(call, {{shape}, arguments});
+  combine(call, m, y, {},
+          shape.shared ? y.slice(0, m.pairs(), m.tokens()) : run_shared_expert(call, m));
+}
+
+void run(Call& call, const Mixture& m) {
+  if (m.x.elements() == 0) return;
+  const ExpertsShape shape = shape_of(m);
+  const bool has_work = m.pairs() * m.count() > 0;
+  const ExpertsMethod method =
+      call.on_gpu() && has_work ? experts_method(call.hardware(), shape) : ExpertsMethod::sorted;
+  const bool shared_stands_apart = m.experts.shared.gate_proj && !shape.shared;
+  if (method == ExpertsMethod::by_token && !shared_stands_apart)
+    return run_by_token(call, m, shape);
+
+  if (m.router.logits) topk_kernel.run(call, m.router);
+  const bool streams = method != ExpertsMethod::sorted &&
+                       has_tensor_cores(call.hardware(), shape.dtype, shape.aligned);
+  streams ? run_by_expert(call, m, shape) : run_sorted(call, m);
+}
+
+}  // namespace
+
+void fused_experts(Context& context, const Tensor& out, const Tensor& x, const Routing& routing,
+                   const Experts& experts, const Tensor& residual) {
+  Call call("fused_experts", context, x.device);
+  call.argument("x", x).floating().shape({kAnySize, kAnySize}).dense();
+  call.argument("topk_ids", routing.ids).shape({x.size(0), kAnySize});
+  check_ids(call, routing.ids);
+  call.argument("topk_weights", routing.weights).floating().shape({x.size(0), routing.ids.size(1)});
+  const Mixture mixture{out, x, experts, residual, routing, {}};
+  check(call, mixture);
+  run(call, mixture);
+}
+
+void fused_moe(Context& context, const Tensor& out, const Tensor& x, const Tensor& router_logits,
+               const Experts& experts, int64_t topk, bool renormalize, const Tensor& residual) {
+  Call call("fused_moe", context, x.device);
+  call.argument("x", x).floating().shape({kAnySize, kAnySize}).dense();
+  call.argument("router_logits", router_logits).shape({x.size(0), kAnySize});
+  check_logits(call, "router_logits", router_logits, topk);
+  const Routing routing{call.scratch(DType::float32, {x.size(0), topk}),
+                        call.scratch(DType::int32, {x.size(0), topk})};
+  check_ids(call, routing.ids);
+  const Mixture mixture{out,      x,       experts,
+                        residual, routing, topk_problem(routing, router_logits, renormalize)};
+  check(call, mixture);
+  run(call, mixture);
+}
+
+}  // namespace hotops

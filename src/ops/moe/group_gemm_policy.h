@@ -1,0 +1,30 @@
+#pragma once
+
+#include "core/policy.h"
+
+namespace hotops {
+
+struct GroupGemmShape {
+  DType dtype = DType::float32;
+  int64_t rows = 0;
+  int experts = 0;
+  int64_t columns = 0;  // of the result; a gated product has twice as many weight rows
+  int64_t depth = 0;
+  bool gated = false;
+  bool aligned = false;
+
+  std::string describe() const {
+    return fields("dtype", name_of(dtype), "rows", bucket(rows), "experts", experts, "columns",
+                  columns, "depth", depth, "gated", gated, "aligned", aligned);
+  }
+};
+
+struct GroupGemmPolicy : Policy {
+  int tile_rows = 0;
+
+  std::string describe() const { return fields("tile_rows", tile_rows); }
+};
+
+std::vector<GroupGemmPolicy> candidates(const Hardware& hardware, const GroupGemmShape& shape);
+
+}  // namespace hotops

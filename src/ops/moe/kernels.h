@@ -1,0 +1,81 @@
+// The steps of a mixture of experts. A "pair" is i = token * topk + k.
+#pragma once
+
+#include "core/kernel.h"
+#include "core/row_policy.h"
+#include "hotops/moe.h"
+#include "ops/moe/group_gemm_policy.h"
+#include "ops/moe/routing_policy.h"
+
+namespace hotops {
+
+// NaN counts as -inf. A logit that equals the largest has the mass 1, even if it is infinite.
+struct TopkProblem : TopkShape {
+  View<2> logits;   // any floating dtype
+  View<2> weights;  // float32
+  View<2> ids;      // int32
+  bool renormalize = true;
+};
+
+// Ids as the experts of this rank see them.
+struct LocalIds {
+  View<2> ids;  // [T, K]
+  int64_t start = 0;
+  int count = 0;
+
+  // The local expert, or -1.
+  HOTOPS_INLINE int operator()(int64_t token, int k) const { return local(ids.integer(token, k)); }
+  HOTOPS_INLINE int local(int64_t id) const {
+    return id >= start && id - start < count ? static_cast<int>(id - start) : -1;
+  }
+};
+
+struct SortProblem : SortShape {
+  int topk = 1;
+  LocalIds expert_of;
+  int32_t* src_dst = nullptr;
+  int32_t* dst_src = nullptr;
+  int32_t* expert_sizes = nullptr;
+};
+
+// Rows past the sum of the sizes are neither read nor written. On the GPU, sizes that are negative
+// or add up to more than `rows` are cut short.
+struct GroupGemmProblem : GroupGemmShape {
+  View<1> out, x;   // [rows], then dense
+  View<2> weights;  // [experts, weight rows], then dense
+  View<1> expert_sizes;
+  const int32_t* gather = nullptr;  // if given, row r of the input is x[gather[r] / topk]
+  int topk = 1;
+  // If `gated`, column n is silu(row n) * (row n + columns).
+};
+
+// out = residual + sigmoid(shared_logits) * shared + scale * sum of weights * y, in the order of k.
+// `rows` is the tokens.
+struct CombineProblem : RowShape {
+  View<1> out, y;  // then dense
+  int64_t y_rows = 0;
+  int topk = 0;
+  View<2> weights;     // any floating dtype
+  View<1> src_dst;     // a pair's row of y; one outside y adds nothing
+  LocalIds expert_of;  // GPU only, in place of src_dst: pair i is row i, if its expert is local
+  float scale = 1;
+  View<1> shared, shared_logits, residual;  // each optional
+};
+
+extern Kernel<TopkProblem, TopkPolicy> topk_kernel;
+extern Kernel<SortProblem, SortPolicy> sort_kernel;
+extern Kernel<GroupGemmProblem, GroupGemmPolicy> group_gemm_kernel;
+extern Kernel<CombineProblem, RowPolicy> combine_kernel;
+
+// Each builds its step's problem from arguments that are checked already.
+TopkProblem topk_problem(const Routing& out, const Tensor& logits, bool renormalize);
+SortProblem sort_problem(const TokenIndex& out, const Tensor& ids, int64_t expert_start);
+GroupGemmProblem group_gemm_problem(const Tensor& out, const Tensor& x, const Tensor& weights,
+                                    const Tensor& expert_sizes);
+CombineProblem combine_problem(const Tensor& out, const Tensor& y, const Tensor& weights);
+
+void check_logits(const Call& call, const char* name, const Tensor& logits, int64_t topk);
+void check_expert_count(const Call& call, const char* name, int64_t experts);
+void check_ids(const Call& call, const Tensor& topk_ids);
+
+}  // namespace hotops

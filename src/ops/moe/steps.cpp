@@ -1,0 +1,159 @@
+// The five public steps.
+#include <limits>
+
+#include "ops/cache/kernels.h"
+#include "ops/moe/kernels.h"
+
+namespace hotops {
+
+Kernel<TopkProblem, TopkPolicy> topk_kernel("topk");
+Kernel<SortProblem, SortPolicy> sort_kernel("sort");
+Kernel<GroupGemmProblem, GroupGemmPolicy> group_gemm_kernel("group_gemm");
+Kernel<CombineProblem, RowPolicy> combine_kernel("combine");
+
+namespace {
+
+constexpr int64_t kAnyNegative = std::numeric_limits<int64_t>::min();
+
+}  // namespace
+
+TopkProblem topk_problem(const Routing& out, const Tensor& logits, bool renormalize) {
+  const TopkShape shape{logits.size(0), static_cast<int>(logits.size(1)),
+                        static_cast<int>(out.ids.size(1))};
+  return {shape, logits, out.weights, out.ids, renormalize};
+}
+
+SortProblem sort_problem(const TokenIndex& out, const Tensor& ids, int64_t expert_start) {
+  const int experts = static_cast<int>(out.expert_sizes.size(0));
+  return {{ids.elements(), experts},
+          static_cast<int>(ids.size(1)),
+          {ids, expert_start, experts},
+          static_cast<int32_t*>(out.src_dst.data),
+          static_cast<int32_t*>(out.dst_src.data),
+          static_cast<int32_t*>(out.expert_sizes.data)};
+}
+
+GroupGemmProblem group_gemm_problem(const Tensor& out, const Tensor& x, const Tensor& weights,
+                                    const Tensor& expert_sizes) {
+  const bool gated = weights.size(1) != out.size(1);
+  const GroupGemmShape shape{x.dtype,   out.size(0), static_cast<int>(weights.size(0)), out.size(1),
+                             x.size(1), gated,       in_whole_packs(out, x, weights)};
+  return {shape, out, x, weights, expert_sizes};
+}
+
+CombineProblem combine_problem(const Tensor& out, const Tensor& y, const Tensor& weights) {
+  const RowShape shape{out.dtype, out.size(0), out.size(1), in_whole_packs(out, y)};
+  return {shape, out, y, y.size(0), static_cast<int>(weights.size(1)), weights};
+}
+
+void check_expert_count(const Call& call, const char* name, int64_t experts) {
+  call.require(experts >= 0 && experts <= kMaxExperts, name, " has ", experts,
+               " experts, needs 0 to ", kMaxExperts);
+}
+
+void check_logits(const Call& call, const char* name, const Tensor& logits, int64_t topk) {
+  call.argument(name, logits).floating().shape({kAnySize, kAnySize}).dense();
+  check_expert_count(call, name, logits.size(1));
+  call.require(topk >= 1 && topk <= logits.size(1), "topk is ", topk, ", needs 1 to ",
+               logits.size(1));
+}
+
+void check_ids(const Call& call, const Tensor& topk_ids) {
+  const Argument ids = call.argument("topk_ids", topk_ids).integer().shape({kAnySize, kAnySize});
+  if (topk_ids.elements() > INT32_MAX) ids.refuse(text(topk_ids.elements(), " ids"), "under 2^31");
+}
+
+void topk_softmax(Context& context, const Routing& out, const Tensor& logits, int64_t topk,
+                  bool renormalize) {
+  Call call("topk_softmax", context, logits.device);
+  check_logits(call, "logits", logits, topk);
+  call.argument("weights", out.weights)
+      .dtype(DType::float32)
+      .shape({logits.size(0), topk})
+      .writable();
+  call.argument("ids", out.ids).dtype(DType::int32).shape({logits.size(0), topk}).writable();
+  if (logits.size(0) > 0) topk_kernel.run(call, topk_problem(out, logits, renormalize));
+}
+
+void moe_compute_token_index(Context& context, const TokenIndex& out, const Tensor& topk_ids,
+                             int64_t num_experts, int64_t expert_start) {
+  Call call("moe_compute_token_index", context, topk_ids.device);
+  check_ids(call, topk_ids);
+  check_expert_count(call, "num_experts", num_experts);
+  call.require(expert_start >= 0, "expert_start is ", expert_start, ", needs at least 0");
+  call.argument("src_dst", out.src_dst).dtype(DType::int32).shape({topk_ids.elements()}).dense();
+  call.argument("dst_src", out.dst_src).like(out.src_dst).dense();
+  call.argument("expert_sizes", out.expert_sizes).dtype(DType::int32).shape({num_experts}).dense();
+  sort_kernel.run(call, sort_problem(out, topk_ids, expert_start));
+}
+
+void moe_expand_input(Context& context, const Tensor& out, const Tensor& x, const Tensor& dst_src,
+                      int64_t topk) {
+  Call call("moe_expand_input", context, x.device);
+  call.argument("x", x).floating().shape({kAnySize, kAnySize}).dense();
+  call.require(topk >= 1, "topk is ", topk, ", needs at least 1");
+  const int64_t pairs = x.size(0) * topk;
+  call.argument("dst_src", dst_src).integer().shape({pairs});
+  call.argument("out", out)
+      .dtype(x.dtype)
+      .shape({pairs, x.size(1)})
+      .dense()
+      .writable()
+      .apart_from("x", x);
+  call.require_indices("dst_src", dst_src, kAnyNegative, pairs);
+  if (out.elements() == 0) return;
+
+  // A token is a block whose topk slots all lie in the same place.
+  SlotSide from{{}, topk, pairs, dst_src};
+  SlotSide to{{}, 1, pairs};
+  from.slots.data = x.data;
+  from.slots.stride[0] = x.stride(0);
+  to.slots.data = out.data;
+  to.slots.stride[0] = out.stride(0);
+  copy_kernel.run(call, {{x.dtype, pairs, x.size(1), in_whole_packs(out, x)}, 1, 1, from, to});
+}
+
+void moe_group_gemm(Context& context, const Tensor& out, const Tensor& x, const Tensor& weights,
+                    const Tensor& expert_sizes) {
+  Call call("moe_group_gemm", context, x.device);
+  call.argument("x", x).floating().shape({kAnySize, kAnySize}).dense();
+  call.require(x.size(0) <= INT32_MAX, "x has ", x.size(0), " rows, needs under 2^31");
+  call.argument("weights", weights).dtype(x.dtype).shape({kAnySize, kAnySize, x.size(1)}).dense();
+  check_expert_count(call, "weights", weights.size(0));
+  call.argument("expert_sizes", expert_sizes).integer().shape({weights.size(0)});
+  call.argument("out", out)
+      .dtype(x.dtype)
+      .shape({x.size(0), weights.size(1)})
+      .dense()
+      .writable()
+      .apart_from("x", x);
+  const View<1> sizes = call.readable(expert_sizes);
+  for (int64_t expert = 0, left = x.size(0); sizes && expert < weights.size(0); ++expert) {
+    call.require_index("expert_sizes", sizes.integer(expert), 0, left + 1);
+    left -= sizes.integer(expert);
+  }
+  if (out.elements() > 0 && weights.size(0) > 0) {
+    group_gemm_kernel.run(call, group_gemm_problem(out, x, weights, expert_sizes));
+  }
+}
+
+void moe_output_reduce_sum(Context& context, const Tensor& out, const Tensor& y,
+                           const Tensor& topk_weights, const Tensor& src_dst, float scale) {
+  Call call("moe_output_reduce_sum", context, y.device);
+  call.argument("y", y).floating().shape({kAnySize, kAnySize}).dense();
+  call.argument("topk_weights", topk_weights).floating().shape({kAnySize, kAnySize});
+  call.argument("src_dst", src_dst).integer().shape({topk_weights.elements()});
+  call.argument("out", out)
+      .dtype(y.dtype)
+      .shape({topk_weights.size(0), y.size(1)})
+      .dense()
+      .writable()
+      .apart_from("y", y);
+  call.require_indices("src_dst", src_dst, kAnyNegative, y.size(0));
+  CombineProblem problem = combine_problem(out, y, topk_weights);
+  problem.src_dst = src_dst;
+  problem.scale = scale;
+  if (out.elements() > 0) combine_kernel.run(call, problem);
+}
+
+}  // namespace hotops

@@ -1,0 +1,33 @@
+#include "ops/norm/kernels.h"
+
+namespace hotops {
+
+Kernel<NormProblem, NormPolicy> norm_kernel("norm");
+
+NormProblem norm_problem(const Tensor& out, const Tensor& x, const Norm& norm, const Tensor& gate,
+                         const Tensor& residual) {
+  const bool aligned = in_whole_packs(out, x, norm.weight, gate, residual);
+  const NormShape shape{{x.dtype, row_count(x), x.size(-1), aligned}, static_cast<bool>(residual)};
+  return {shape, out, x, residual, gate, norm};
+}
+
+void rms_norm(Context& context, const Tensor& out, const Tensor& x, const Norm& norm,
+              const Tensor& gate) {
+  Call call("rms_norm", context, x.device);
+  call.argument("x", x).floating().rows();
+  call.argument("weight", norm.weight).dtype_or_float32(x.dtype).shape({x.size(-1)}).dense();
+  call.optional("gate", gate).like(x).rows();
+  call.argument("out", out).like(x).rows().writable();
+  if (x.elements() > 0) norm_kernel.run(call, norm_problem(out, x, norm, gate));
+}
+
+void fused_add_rms_norm(Context& context, const Tensor& x, const Tensor& residual,
+                        const Norm& norm) {
+  Call call("fused_add_rms_norm", context, x.device);
+  call.argument("x", x).floating().rows().writable();
+  call.argument("residual", residual).like(x).rows().writable().apart_from("x", x);
+  call.argument("weight", norm.weight).dtype_or_float32(x.dtype).shape({x.size(-1)}).dense();
+  if (x.elements() > 0) norm_kernel.run(call, norm_problem(x, x, norm, {}, residual));
+}
+
+}  // namespace hotops

@@ -1,0 +1,25 @@
+#pragma once
+
+#include "core/row_policy.h"
+
+namespace hotops {
+
+// A row is one head of one token; `width` is the columns of it that the kernel visits.
+struct RopeShape : RowShape {};
+
+struct RopePolicy : RowPolicy {
+  static constexpr int kMaxThreads = 256;
+};
+
+inline std::vector<RopePolicy> candidates(const Hardware& hardware, const RopeShape& shape) {
+  const int pack = pack_length(hardware, shape.dtype, shape.aligned);
+  const int lanes = lesser(next_power_of_two(ceil_div(shape.width, 2 * pack)), kGroupLanes);
+  std::vector<RopePolicy> policies;
+  for (const int threads : {128, RopePolicy::kMaxThreads, 64}) {
+    const char* why = "a thread owns both packs of a rotated pair";
+    policies.push_back({{{GpuTier::portable, threads, 64, 0, why}, pack, lanes}});
+  }
+  return policies;
+}
+
+}  // namespace hotops

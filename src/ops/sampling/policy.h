@@ -1,0 +1,46 @@
+#pragma once
+
+#include "core/policy.h"
+
+namespace hotops {
+
+struct SampleShape {
+  DType dtype = DType::float32;
+  int64_t rows = 0;
+  int vocabulary = 0;
+  bool aligned = false;
+
+  std::string describe() const {
+    return fields("dtype", name_of(dtype), "rows", bucket(rows), "vocabulary", vocabulary,
+                  "aligned", aligned);
+  }
+};
+
+// The whole card summarises each row in chunks; then one block a row reads the chunks that matter.
+struct SamplePolicy : Policy {
+  static constexpr int kMaxThreads = 1024;
+  static constexpr int kMaxChunks = 1024;
+  static constexpr int kShortlist = 1024;  // tokens that fit in shared memory
+  static constexpr int kSharedBytes = (kMaxChunks + kShortlist) * 8 + kMaxChunks * 2 + 2048;
+
+  int pack = 1;
+  int chunk = 0;  // logits
+
+  std::string describe() const { return fields("pack", pack, "chunk", chunk); }
+};
+
+inline std::vector<SamplePolicy> candidates(const Hardware& hardware, const SampleShape& shape) {
+  const int pack = pack_length(hardware, shape.dtype, shape.aligned);
+  const int least = round_up(ceil_div(shape.vocabulary, SamplePolicy::kMaxChunks), 256);
+  const char* why = "top-k lies within the k chunks of the largest maxima";
+  std::vector<SamplePolicy> policies;
+  for (const int threads : {1024, 512, 256}) {
+    for (const int chunk : {least * 2, least, least * 4}) {
+      policies.push_back(
+          {{GpuTier::portable, threads, 64, SamplePolicy::kSharedBytes, why}, pack, chunk});
+    }
+  }
+  return policies;
+}
+
+}  // namespace hotops

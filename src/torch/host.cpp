@@ -1,0 +1,125 @@
+#include "torch/host.h"
+
+#include <dlfcn.h>
+#include <torch/csrc/inductor/aoti_torch/generated/c_shim_cpu.h>
+#include <torch/csrc/stable/ops.h>
+
+#include <algorithm>
+#include <array>
+#include <string>
+
+#include "hotops/error.h"
+
+namespace hotops::torch_host {
+namespace {
+
+using TorchTensor = torch::stable::Tensor;
+
+// torch's code for each DType, in that order.
+const std::array<int32_t, 10>& dtype_codes() {
+  static const std::array<int32_t, 10> codes = {
+      aoti_torch_dtype_float32(), aoti_torch_dtype_float16(), aoti_torch_dtype_bfloat16(),
+      aoti_torch_dtype_int32(),   aoti_torch_dtype_int64(),   aoti_torch_dtype_bool(),
+      aoti_torch_dtype_float64(), aoti_torch_dtype_int8(),    aoti_torch_dtype_uint8(),
+      aoti_torch_dtype_int16()};
+  return codes;
+}
+
+int32_t device_type(Device device) {
+  return device.is_cpu() ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda();
+}
+
+TorchTensor borrow(const Tensor& view) {
+  AtenTensorHandle handle = nullptr;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_create_tensor_from_blob(
+      view.data, view.rank, view.sizes.data(), view.strides.data(), 0,
+      dtype_codes().at(static_cast<int>(view.dtype)), device_type(view.device), view.device.gpu,
+      &handle));
+  return TorchTensor(handle);
+}
+
+// Looked up, not linked, so that this library loads beside a torch without CUDA.
+template <class Function>
+Function* from_torch_cuda(const char* name) {
+  void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+  void* function = library != nullptr ? dlsym(library, name) : nullptr;
+  if (function == nullptr) throw DeviceError(std::string("hotops cannot find torch's ") + name);
+  return reinterpret_cast<Function*>(function);
+}
+
+struct Blas {
+  decltype(aoti_torch_cpu_mm_out)* mm;
+  decltype(aoti_torch_cpu_addmm_out)* addmm;
+};
+
+Blas blas_of(Device device) {
+  if (device.is_cpu()) return {aoti_torch_cpu_mm_out, aoti_torch_cpu_addmm_out};
+  static const Blas cuda{
+      from_torch_cuda<decltype(aoti_torch_cpu_mm_out)>("aoti_torch_cuda_mm_out"),
+      from_torch_cuda<decltype(aoti_torch_cpu_addmm_out)>("aoti_torch_cuda_addmm_out")};
+  return cuda;
+}
+
+}  // namespace
+
+Tensor view_of(const TorchTensor& tensor) {
+  Tensor view;
+  view.rank = static_cast<int>(tensor.dim());
+  if (view.rank > Tensor::kMaxRank) {
+    throw ArgumentError("hotops takes tensors of at most " + std::to_string(Tensor::kMaxRank) +
+                        " axes");
+  }
+  int32_t dtype = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &dtype));
+  const auto& codes = dtype_codes();
+  view.dtype = static_cast<DType>(std::find(codes.begin(), codes.end(), dtype) - codes.begin());
+  view.device = tensor.is_cuda() ? Device::cuda(tensor.get_device_index()) : Device::cpu();
+  view.data = tensor.data_ptr();
+  std::copy_n(tensor.sizes().data(), view.rank, view.sizes.begin());
+  std::copy_n(tensor.strides().data(), view.rank, view.strides.begin());
+  return view;
+}
+
+void* TorchContext::stream(Device device) {
+  if (device.is_cpu()) return nullptr;
+  static auto* const current_stream =
+      from_torch_cuda<AOTITorchError(int32_t, void**)>("aoti_torch_get_current_cuda_stream");
+  void* stream = nullptr;
+  TORCH_ERROR_CODE_CHECK(current_stream(device.gpu, &stream));
+  return stream;
+}
+
+void* TorchContext::scratch(Device device, size_t bytes) {
+  const auto size = static_cast<int64_t>(bytes);
+  const int64_t stride = 1;
+  AtenTensorHandle handle = nullptr;
+  if (aoti_torch_empty_strided(1, &size, &stride, aoti_torch_dtype_uint8(), device_type(device),
+                               device.gpu, &handle) != AOTI_TORCH_SUCCESS) {
+    throw DeviceError("hotops: out of memory for " + std::to_string(bytes) + " bytes of scratch");
+  }
+  return scratch_.emplace_back(handle).data_ptr();
+}
+
+void TorchContext::parallel_for(int64_t count, Task task, void* closure) {
+  TORCH_ERROR_CODE_CHECK(torch_parallel_for(0, count, 1, task, closure));
+}
+
+int TorchContext::threads() { return static_cast<int>(torch::stable::get_num_threads()); }
+
+void TorchContext::blas_linear(const Tensor& out, const Tensor& x, const Tensor& weight,
+                               const Tensor& bias, const Tensor& residual) {
+  const Blas blas = blas_of(out.device);
+  const TorchTensor result = borrow(out);
+  const TorchTensor left = borrow(x);
+  const TorchTensor right = torch::stable::transpose(borrow(weight), 0, 1);
+  if (!bias && !residual) {
+    TORCH_ERROR_CODE_CHECK(blas.mm(result.get(), left.get(), right.get()));
+    return;
+  }
+  TorchTensor addend = residual.data == out.data ? result : borrow(residual ? residual : bias);
+  // The stable ABI has a difference but no sum.
+  if (bias && residual) addend = torch::stable::subtract(addend, borrow(bias), -1);
+  TORCH_ERROR_CODE_CHECK(blas.addmm(result.get(), addend.get(), left.get(), right.get(), 1, 1));
+}
+
+}  // namespace hotops::torch_host

@@ -1,0 +1,30 @@
+// torch as the core's host: its tensors, streams, allocator, threads and BLAS.
+#pragma once
+
+#include <torch/csrc/stable/tensor.h>
+
+#include <vector>
+
+#include "hotops/context.h"
+
+namespace hotops::torch_host {
+
+Tensor view_of(const torch::stable::Tensor& tensor);
+
+class TorchContext final : public Context {
+ public:
+  void* stream(Device device) override;
+  void* scratch(Device device, size_t bytes) override;
+  void release_scratch() override { scratch_.clear(); }
+  void parallel_for(int64_t count, Task task, void* closure) override;
+  int threads() override;
+  bool has_blas() override { return true; }
+  void blas_linear(const Tensor& out, const Tensor& x, const Tensor& weight, const Tensor& bias,
+                   const Tensor& residual) override;
+
+ private:
+  // torch's allocator reuses memory in stream order, and keeps a graph's own apart.
+  std::vector<torch::stable::Tensor> scratch_;
+};
+
+}  // namespace hotops::torch_host

@@ -1,0 +1,206 @@
+// torch.ops.hotops. Every op writes into its arguments and returns nothing, so none needs a shape
+// function: the Python wrappers allocate.
+#include "hotops/hotops.h"
+#include "torch/binding.h"
+
+namespace hotops::torch_host {
+namespace {
+
+using In = const Tensor&;
+using Maybe = const Optional&;
+using List = const std::vector<Tensor>&;
+
+void rms_norm(Context& context, In out, In x, In weight, float eps, float offset, Maybe gate) {
+  hotops::rms_norm(context, out, x, {weight, eps, offset}, gate);
+}
+
+void fused_add_rms_norm(Context& context, In x, In residual, In weight, float eps, float offset) {
+  hotops::fused_add_rms_norm(context, x, residual, {weight, eps, offset});
+}
+
+void rotary_embedding(Context& context, In positions, In query, Maybe key, int64_t head_size,
+                      In cos_sin, bool is_neox) {
+  hotops::rotary_embedding(context, query, key, head_size, {positions, cos_sin, is_neox});
+}
+
+void rope_and_cache(Context& context, In positions, In query, In key, In value, In cos_sin,
+                    In key_cache, In value_cache, In slots, bool is_neox, Maybe query_norm,
+                    Maybe key_norm, float eps, float offset) {
+  hotops::rope_and_cache(context, query, key, value, {positions, cos_sin, is_neox},
+                         {key_cache, value_cache}, slots, {query_norm, key_norm, eps, offset});
+}
+
+void linear(Context& context, In out, In x, In weight, Maybe bias) {
+  hotops::linear(context, out, x, weight, bias);
+}
+
+void fused_linear(Context& context, In out, Maybe norm_out, In x, List weights, List biases,
+                  Maybe norm_weight, float eps, float offset, Activation activation,
+                  Maybe residual) {
+  hotops::fused_linear(context, out, x, weights, biases,
+                       {{norm_weight, eps, offset}, norm_out, activation, residual});
+}
+
+void reshape_and_cache(Context& context, In key, In value, In key_cache, In value_cache, In slots) {
+  hotops::reshape_and_cache(context, key, value, {key_cache, value_cache}, slots);
+}
+
+void paged_attention(Context& context, In out, Maybe lse, In query, In key_cache, In value_cache,
+                     In tables, In seq_lens, std::optional<float> scale, int64_t window_left,
+                     float softcap, Maybe slopes, Maybe sinks, Maybe gate) {
+  hotops::paged_attention(context, out, query, {key_cache, value_cache}, {tables, seq_lens},
+                          {scale, window_left, softcap, slopes, sinks, gate, lse});
+}
+
+void flash_attn_with_block_tables(Context& context, In out, Maybe lse, In query, In key_cache,
+                                  In value_cache, In tables, In cu_seqlens, In seq_lens,
+                                  int64_t max_seqlen, bool causal, int64_t window_right,
+                                  std::optional<float> scale, int64_t window_left, float softcap,
+                                  Maybe slopes, Maybe sinks, Maybe gate) {
+  hotops::flash_attn_with_block_tables(context, out, query, {key_cache, value_cache},
+                                       {tables, seq_lens},
+                                       {cu_seqlens, max_seqlen, causal, window_right},
+                                       {scale, window_left, softcap, slopes, sinks, gate, lse});
+}
+
+void topk_softmax(Context& context, In weights, In ids, In logits, int64_t topk, bool renormalize) {
+  hotops::topk_softmax(context, {weights, ids}, logits, topk, renormalize);
+}
+
+void moe_compute_token_index(Context& context, In src_dst, In dst_src, In sizes, In ids,
+                             int64_t experts, int64_t start) {
+  hotops::moe_compute_token_index(context, {src_dst, dst_src, sizes}, ids, experts, start);
+}
+
+void fused_experts(Context& context, In out, In x, In weights, In ids, In w13, In w2, int64_t start,
+                   Maybe gate, Maybe up, Maybe down, Maybe shared_logits, Maybe residual) {
+  hotops::fused_experts(context, out, x, {weights, ids},
+                        {w13, w2, start, {gate, up, down, shared_logits}}, residual);
+}
+
+void fused_moe(Context& context, In out, In x, In logits, In w13, In w2, int64_t topk,
+               bool renormalize, int64_t start, Maybe gate, Maybe up, Maybe down,
+               Maybe shared_logits, Maybe residual) {
+  hotops::fused_moe(context, out, x, logits, {w13, w2, start, {gate, up, down, shared_logits}},
+                    topk, renormalize, residual);
+}
+
+void causal_conv1d(Context& context, In out, In x, In weight, In state, In slots, In cu_seqlens,
+                   Maybe bias, Activation activation, Maybe has_state, int64_t pad_slot) {
+  hotops::causal_conv1d(context, out, x, {weight, state, bias},
+                        {slots, cu_seqlens, has_state, pad_slot}, activation);
+}
+
+void gated_delta_rule(Context& context, In out, In q, In k, In v, In g, In beta, In state, In slots,
+                      In cu_seqlens, std::optional<float> scale, bool l2norm, Maybe has_state,
+                      int64_t pad_slot) {
+  hotops::gated_delta_rule(context, out, {q, k, v, g, beta}, state,
+                           {slots, cu_seqlens, has_state, pad_slot}, scale, l2norm);
+}
+
+void fused_delta_net(Context& context, In out, In qkv, In z, In a, In b, In conv_weight, In a_log,
+                     In dt_bias, In norm_weight, In conv_state, In state, In slots,
+                     Maybe cu_seqlens, Maybe conv_bias, float eps, Maybe has_state,
+                     int64_t pad_slot) {
+  hotops::fused_delta_net(context, out, qkv, z, {conv_weight, conv_state, conv_bias},
+                          {a, b, a_log, dt_bias}, {norm_weight, eps}, state,
+                          {slots, cu_seqlens, has_state, pad_slot});
+}
+
+void sample(Context& context, In ids, In logits, In seeds, In offsets, double temperature,
+            Maybe temperatures, int64_t top_k, Maybe top_ks, double top_p, Maybe top_ps,
+            double min_p, Maybe min_ps) {
+  hotops::sample(context, ids, logits, seeds, offsets,
+                 {{temperature, temperatures},
+                  {static_cast<double>(top_k), top_ks},
+                  {top_p, top_ps},
+                  {min_p, min_ps}});
+}
+
+struct Op {
+  const char* name;
+  void (*function)(StableIValue*, uint64_t, uint64_t);
+  const char* parameters;
+};
+
+constexpr Op kOps[] = {
+    {"rms_norm", boxed<rms_norm>,
+     "Tensor(a!) out, Tensor x, Tensor weight, float eps, float weight_offset, Tensor? gate"},
+    {"fused_add_rms_norm", boxed<fused_add_rms_norm>,
+     "Tensor(a!) x, Tensor(b!) residual, Tensor weight, float eps, float weight_offset"},
+    {"silu_and_mul", boxed<silu_and_mul>, "Tensor(a!) out, Tensor x"},
+    {"gelu_and_mul", boxed<gelu_and_mul>, "Tensor(a!) out, Tensor x, bool tanh_approximation"},
+    {"rotary_embedding", boxed<rotary_embedding>,
+     "Tensor positions, Tensor(a!) query, Tensor(b!)? key, int head_size, Tensor cos_sin_cache, "
+     "bool is_neox"},
+    {"rope_and_cache", boxed<rope_and_cache>,
+     "Tensor positions, Tensor(a!) query, Tensor key, Tensor value, Tensor cos_sin_cache, "
+     "Tensor(b!) key_cache, Tensor(c!) value_cache, Tensor slot_mapping, bool is_neox, "
+     "Tensor? query_norm, Tensor? key_norm, float eps, float weight_offset"},
+    {"linear", boxed<linear>, "Tensor(a!) out, Tensor x, Tensor weight, Tensor? bias"},
+    {"fused_linear", boxed<fused_linear>,
+     "Tensor(a!) out, Tensor(b!)? norm_out, Tensor x, Tensor[] weights, Tensor[] biases, "
+     "Tensor? norm_weight, float eps, float weight_offset, int activation, Tensor? residual"},
+    {"reshape_and_cache", boxed<reshape_and_cache>,
+     "Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor slot_mapping"},
+    {"copy_blocks", boxed<copy_blocks>, "Tensor(a!) cache, Tensor pairs"},
+    {"paged_attention", boxed<paged_attention>,
+     "Tensor(a!) out, Tensor(b!)? lse, Tensor query, Tensor key_cache, Tensor value_cache, "
+     "Tensor block_tables, Tensor seq_lens, float? scale, int window_left, float softcap, "
+     "Tensor? alibi_slopes, Tensor? sinks, Tensor? gate"},
+    {"flash_attn_with_block_tables", boxed<flash_attn_with_block_tables>,
+     "Tensor(a!) out, Tensor(b!)? lse, Tensor query, Tensor key_cache, Tensor value_cache, "
+     "Tensor block_tables, Tensor cu_seqlens_q, Tensor seq_lens, SymInt max_seqlen_q, bool causal, "
+     "int window_right, float? scale, int window_left, float softcap, Tensor? alibi_slopes, "
+     "Tensor? sinks, Tensor? gate"},
+    {"topk_softmax", boxed<topk_softmax>,
+     "Tensor(a!) weights, Tensor(b!) ids, Tensor logits, int topk, bool renormalize"},
+    {"moe_compute_token_index", boxed<moe_compute_token_index>,
+     "Tensor(a!) src_dst, Tensor(b!) dst_src, Tensor(c!) expert_sizes, Tensor topk_ids, "
+     "int num_experts, int expert_start"},
+    {"moe_expand_input", boxed<moe_expand_input>,
+     "Tensor(a!) out, Tensor x, Tensor dst_src, int topk"},
+    {"moe_group_gemm", boxed<moe_group_gemm>,
+     "Tensor(a!) out, Tensor x, Tensor weights, Tensor expert_sizes"},
+    {"moe_output_reduce_sum", boxed<moe_output_reduce_sum>,
+     "Tensor(a!) out, Tensor y, Tensor topk_weights, Tensor src_dst, float scale"},
+    {"fused_experts", boxed<fused_experts>,
+     "Tensor(a!) out, Tensor x, Tensor topk_weights, Tensor topk_ids, Tensor w13, Tensor w2, "
+     "int expert_start, Tensor? shared_gate, Tensor? shared_up, Tensor? shared_down, "
+     "Tensor? shared_logits, Tensor? residual"},
+    {"fused_moe", boxed<fused_moe>,
+     "Tensor(a!) out, Tensor x, Tensor router_logits, Tensor w13, Tensor w2, int topk, "
+     "bool renormalize, int expert_start, Tensor? shared_gate, Tensor? shared_up, "
+     "Tensor? shared_down, Tensor? shared_logits, Tensor? residual"},
+    {"causal_conv1d", boxed<causal_conv1d>,
+     "Tensor(a!) out, Tensor x, Tensor weight, Tensor(b!) state, Tensor slots, Tensor cu_seqlens, "
+     "Tensor? bias, int activation, Tensor? has_state, int pad_slot"},
+    {"gated_delta_rule", boxed<gated_delta_rule>,
+     "Tensor(a!) out, Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor(b!) state, "
+     "Tensor slots, Tensor cu_seqlens, float? scale, bool l2norm, Tensor? has_state, int pad_slot"},
+    {"fused_delta_net", boxed<fused_delta_net>,
+     "Tensor(a!) out, Tensor qkv, Tensor z, Tensor a, Tensor b, Tensor conv_weight, Tensor a_log, "
+     "Tensor dt_bias, Tensor norm_weight, Tensor(b!) conv_state, Tensor(c!) state, Tensor slots, "
+     "Tensor? cu_seqlens, Tensor? conv_bias, float eps, Tensor? has_state, int pad_slot"},
+    {"sample", boxed<sample>,
+     "Tensor(a!) ids, Tensor logits, Tensor seeds, Tensor offsets, float temperature, "
+     "Tensor? temperatures, int top_k, Tensor? top_ks, float top_p, Tensor? top_ps, float min_p, "
+     "Tensor? min_ps"},
+};
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY(hotops, library) {
+  for (const Op& op : kOps)
+    library.def((std::string(op.name) + "(" + op.parameters + ") -> ()").c_str());
+}
+
+STABLE_TORCH_LIBRARY_IMPL(hotops, CPU, library) {
+  for (const Op& op : kOps) library.impl(op.name, op.function);
+}
+
+STABLE_TORCH_LIBRARY_IMPL(hotops, CUDA, library) {
+  for (const Op& op : kOps) library.impl(op.name, op.function);
+}
+
+}  // namespace hotops::torch_host
