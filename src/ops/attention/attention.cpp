@@ -29,7 +29,8 @@ Problem checked(Call& call, const Tensor& out, const Tensor& query, const KvCach
     queries.refuse(text(heads, " heads"), text("a multiple of key_cache's ", kv_heads));
   }
   const Tensor& tables = sequences.block_tables;
-  call.argument("seq_lens", sequences.seq_lens).integer().shape({kAnySize});
+  const int64_t count = std::is_same_v<Problem, DecodeProblem> ? query.size(0) : kAnySize;
+  call.argument("seq_lens", sequences.seq_lens).integer().shape({count});
   call.argument("block_tables", tables).integer().shape({sequences.seq_lens.size(0), kAnySize});
   call.optional("alibi_slopes", options.alibi_slopes).floating().shape({heads});
   call.optional("sinks", options.sinks).floating().shape({heads});
@@ -96,7 +97,6 @@ void paged_attention(Context& context, const Tensor& out, const Tensor& query, c
                      const PagedSequences& sequences, const AttentionOptions& options) {
   Call call("paged_attention", context, query.device);
   auto problem = checked<DecodeProblem>(call, out, query, cache, sequences, options);
-  call.argument("seq_lens", sequences.seq_lens).shape({query.size(0)});
   check_pages(call, problem, sequences);
   if (problem.window_left >= 0)
     problem.most_keys = lesser(problem.most_keys, problem.window_left + 1);
