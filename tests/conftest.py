@@ -16,6 +16,9 @@ settings.register_profile(
 settings.register_profile("long", settings.get_profile("short"), max_examples=500)
 settings.load_profile("short")
 
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(2)
+
 
 def require_a_live_context(device):
     """A fault on the GPU fails every later call of its process; xdist replaces a dead worker."""

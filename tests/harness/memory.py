@@ -1,6 +1,7 @@
 """Puts a call's tensors where a stray read or write shows."""
 
 import contextlib
+import ctypes
 import math
 
 import torch
@@ -9,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 # NaN in every float dtype, though not the NaN that arithmetic makes, and a huge index.
 POISON = 0x7FE5
 GUARD_BYTES = 512
+LIBC, M_PERTURB = ctypes.CDLL(None), -6
 
 LAYOUTS = {
     "dense": "contiguous and aligned",
@@ -120,10 +122,15 @@ class GuardedResults(TorchFunctionMode):
 
 @contextlib.contextmanager
 def dirty_workspaces():
-    """In deterministic mode torch fills whatever it allocates with NaN or the largest integer."""
-    # The public switch imports the compiler, which takes seconds.
-    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    """New memory is filled with NaN: by torch's deterministic mode on the GPU, else by malloc."""
+
+    def switch(on):
+        # The public switch imports the compiler, which takes seconds.
+        torch._C._set_deterministic_algorithms(on, warn_only=True)
+        LIBC.mallopt(M_PERTURB, 0x100 * on)  # Fills with the complement of the low byte.
+
+    switch(True)
     try:
         yield
     finally:
-        torch._C._set_deterministic_algorithms(False)
+        switch(False)

@@ -168,6 +168,7 @@ def test_a_wrong_option(device, op, name, value):
         (lambda: calls.causal_conv1d(bfloat16, [3], width=9), "8"),
         (lambda: calls.fused_linear(bfloat16, 1, 8, [8] * 5), "weights"),
         (lambda: calls.rotary_embedding(bfloat16, 1, (1, 1), 32, 64), "cos_sin_cache"),
+        (lambda: calls.topk_softmax(bfloat16, 1, 2049, 8), "2048"),
         (lambda: calls.sample(bfloat16, 2, 0), "logits"),
     ],
 )

@@ -34,3 +34,9 @@ def test_copy_blocks(target, dtype, pairs, block_shape):
 def test_one_block_is_copied_to_several(target):
     call = calls.copy_blocks(torch.bfloat16, 3, (16, 2, 64))
     check(target, call.replace(pairs=torch.tensor([[4, 0], [4, 8], [4, 2]])))
+
+
+@pytest.mark.parametrize("pairs", [[[0, 1], [1, 0]], [[0, 1], [1, 2], [2, 3]], [[2, 2]]], ids=str)
+def test_every_block_is_read_before_any_is_written(target, pairs):
+    call = calls.copy_blocks(torch.bfloat16, 3, (16, 2, 64))
+    check(target, call.replace(pairs=torch.tensor(pairs)))

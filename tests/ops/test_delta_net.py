@@ -20,7 +20,7 @@ def test_batches(target, dtype, build, batch):
     check(target, build(dtype, **BATCHES[batch]))
 
 
-@pytest.mark.parametrize("width", range(2, 9))
+@pytest.mark.parametrize("width", range(1, 9))
 @pytest.mark.parametrize(("channels", "activation"), [(264, "silu"), (37, None)])
 def test_convolution_widths(target, width, channels, activation):
     lengths = [1, 2, 6, 7, 8, 70]

@@ -166,11 +166,8 @@ CALLS = {
 
 @pytest.mark.large
 @pytest.mark.parametrize("op", OPS)
-def test_op_agrees_with_its_reference(target, op):
-    @given(st.integers(0, 2**32), st.data())
-    def agrees(seed, data):
-        torch.default_generator.manual_seed(seed)
-        nan_results = op in ("moe_expand_input", "moe_group_gemm")
-        check(target, data.draw(CALLS[op]), nan_results=nan_results, every_policy=False)
-
-    agrees()
+@given(seed=st.integers(0, 2**32), data=st.data())
+def test_op_agrees_with_its_reference(target, op, seed, data):
+    torch.default_generator.manual_seed(seed)
+    nan_results = op in ("moe_expand_input", "moe_group_gemm")
+    check(target, data.draw(CALLS[op]), nan_results=nan_results, every_policy=False)
