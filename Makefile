@@ -1,0 +1,86 @@
+PYTHON ?= python3
+VENV = .venv
+MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT = What is the capital of France?
+PYTEST_ARGS = -n auto --maxprocesses 8
+
+# The prompt reaches the program as it was typed, through the environment.
+override export PROMPT := $(value PROMPT)
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+
+BIN = $(VENV)/bin
+# Without isolation the build uses this environment's torch, which is then downloaded only once.
+INSTALL = $(BIN)/pip install --no-build-isolation
+# Test workers share the cores, so idle threads must not spin.
+PYTEST = OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest
+
+SOURCES := CMakeLists.txt pyproject.toml \
+	$(shell find cmake include src python -name __pycache__ -prune -o -print)
+CXX_FILES := $(shell find include src tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+# The name changes with the architectures, so that asking for others rebuilds.
+INSTALLED := $(VENV)/.installed-$(shell echo '$(HOTOPS_CUDA_ARCHS)' | tr -cd 0-9)
+
+.PHONY: run install test test-long test-core test-sanitized test-sanitized-gpu lint format clean
+
+run: install
+	$(BIN)/hotops generate -- $(MODEL) "$$PROMPT"
+
+install: $(INSTALLED)
+
+$(VENV)/.build-tools: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet tomli cmake ninja
+	$(BIN)/python -c 'import tomli; project = tomli.load(open("pyproject.toml", "rb")); \
+		print(*project["build-system"]["requires"], sep="\n")' > $@.txt
+	$(BIN)/pip install --requirement $@.txt
+	mv $@.txt $@
+
+$(INSTALLED): $(VENV)/.build-tools $(SOURCES)
+	rm -f $(VENV)/.installed-*
+	@echo "Building hotops. The first time takes a few minutes."
+	$(INSTALL) --quiet --config-settings cmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON '.[dev]'
+	touch $@
+
+test: install
+	$(PYTEST) $(PYTEST_ARGS)
+
+test-long: install
+	$(PYTEST) $(PYTEST_ARGS) -m hypothesis --hypothesis-profile long
+
+test-core:
+	cmake -S tests/core -B build/core -G Ninja
+	cmake --build build/core
+	ctest --test-dir build/core --output-on-failure --no-tests=error
+
+# Python itself is not instrumented, so the runtime must be loaded first, and leaks are not ours.
+test-sanitized: install
+	HOTOPS_CUDA_ARCHS=none $(INSTALL) --quiet --no-deps --upgrade --target build/sanitized/site . \
+		--config-settings build-dir=build/sanitized/cmake --config-settings install.strip=false \
+		--config-settings cmake.define.CMAKE_CXX_FLAGS_RELEASE=-O1 \
+		--config-settings cmake.define.CMAKE_CXX_FLAGS='-g1 -fsanitize=address,undefined -fno-sanitize-recover=all'
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=build/sanitized/site \
+		$(PYTEST) $(PYTEST_ARGS) --capture sys tests/ops -m 'not large' -k 'cpu- and not fp16'
+
+# torch's allocator would hide the ends of tensors from the tools.
+test-sanitized-gpu: install
+	for tool in memcheck racecheck initcheck; do \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+			--target-processes all --kernel-name kns=hotops \
+			$(BIN)/python -m pytest $(PYTEST_ARGS) tests/ops -m 'not large' -k 'cuda- and not fp16' || exit; \
+	done
+
+lint: install
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	clang-format --dry-run --Werror $(CXX_FILES)
+	run-clang-tidy -quiet -p build/wheel '\.cpp$$'
+
+format: install
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	clang-format -i $(CXX_FILES)
+
+clean:
+	rm -rf build dist $(VENV)/.installed-*
