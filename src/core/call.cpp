@@ -114,7 +114,15 @@ void Call::report(LaunchRecord record) const {
     std::cerr << text("hotops: ", op_, ": ", record.kernel, " (", record.shape, "): ", choice,
                       "\n");
   }
-  if (inspection_.trace) inspection_.trace->push_back(std::move(record));
+  if (!inspection_.trace) return;
+  // A selector's variants often come to the same for a small shape.
+  std::vector<std::string> distinct;
+  for (std::string& policy : record.candidates) {
+    if (std::count(distinct.begin(), distinct.end(), policy) == 0)
+      distinct.push_back(std::move(policy));
+  }
+  record.candidates = std::move(distinct);
+  inspection_.trace->push_back(std::move(record));
 }
 
 }  // namespace hotops

@@ -1,0 +1,86 @@
+#include "core/backend.h"
+#include "gpu/intrinsics.h"
+
+namespace hotops::gpu {
+namespace {
+
+void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  const char* advice = "";
+  if (status == cudaErrorInsufficientDriver || status == cudaErrorNoDevice) {
+    advice = "; install a driver that fits this CUDA";
+  } else if (status == cudaErrorNoKernelImageForDevice ||
+             status == cudaErrorInvalidDeviceFunction) {
+    advice = "; reinstall hotops with this card's architecture in HOTOPS_CUDA_ARCHS";
+  }
+  throw DeviceError(text("hotops cannot use the GPU: ", cudaGetErrorString(status), advice));
+}
+
+__global__ void probe() {}
+
+// A card that runs code built for an older one has only that one's instructions.
+GpuTier tier_of_current_device() {
+#ifdef __ILUVATAR__
+  return GpuTier::portable;
+#else
+  cudaFuncAttributes code{};
+  check(cudaFuncGetAttributes(&code, probe));
+  if (code.ptxVersion == 90 && code.binaryVersion == 90) return GpuTier::sm90;
+  return code.ptxVersion >= 80 ? GpuTier::sm80 : GpuTier::portable;
+#endif
+}
+
+class CudaBackend final : public GpuBackend {
+ public:
+  CudaBackend() { install_gpu_backend(this); }
+
+  Hardware describe(Device device) override {
+    const auto attribute = [&](cudaDeviceAttr which) {
+      int value = 0;
+      check(cudaDeviceGetAttribute(&value, which, device.gpu));
+      return value;
+    };
+    cudaDeviceProp card{};
+    check(cudaGetDeviceProperties(&card, device.gpu));
+    Hardware hardware{card.name};
+    const Device previous = make_current(device);
+    hardware.tier = tier_of_current_device();
+    make_current(previous);
+    hardware.sms = card.multiProcessorCount;
+    hardware.lanes = card.warpSize;
+    hardware.threads_per_block = card.maxThreadsPerBlock;
+    hardware.threads_per_sm = card.maxThreadsPerMultiProcessor;
+    hardware.registers_per_sm = card.regsPerMultiprocessor;
+    hardware.shared_bytes_per_block =
+        static_cast<int>(greater(card.sharedMemPerBlockOptin, card.sharedMemPerBlock));
+    hardware.shared_bytes_per_sm = static_cast<int>(card.sharedMemPerMultiprocessor);
+    hardware.l2_bytes = card.l2CacheSize;
+    hardware.memory_bytes = static_cast<int64_t>(card.totalGlobalMem);
+    const int64_t transfers_khz = 2 * int64_t{attribute(cudaDevAttrMemoryClockRate)};
+    hardware.bandwidth_gbps = static_cast<int>(transfers_khz * card.memoryBusWidth / 8 / 1000000);
+    return hardware;
+  }
+
+  Device make_current(Device device) override {
+    int previous = 0;
+    check(cudaGetDevice(&previous));
+    if (previous != device.gpu) check(cudaSetDevice(device.gpu));
+    return Device::cuda(previous);
+  }
+
+  bool copy_to_host(void* host, const void* device, size_t bytes, void* handle) override {
+    auto* stream = static_cast<cudaStream_t>(handle);
+    cudaStreamCaptureStatus capture{};
+    check(cudaStreamIsCapturing(stream, &capture));
+    if (capture != cudaStreamCaptureStatusNone) return false;
+    check(cudaMemcpyAsync(host, device, bytes, cudaMemcpyDeviceToHost, stream));
+    check(cudaStreamSynchronize(stream));
+    return true;
+  }
+};
+
+CudaBackend backend;
+
+}  // namespace
+}  // namespace hotops::gpu

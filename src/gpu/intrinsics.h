@@ -1,0 +1,124 @@
+// All that portable kernels may ask of the machine, beyond threadIdx, blockIdx, blockDim and
+// gridDim. The tests' emulator replaces this file and mma.h, and runs the same kernels on the CPU.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "core/call.h"
+#include "hotops/error.h"
+
+#define HOTOPS_DEVICE __device__ __forceinline__
+
+namespace hotops::gpu {
+
+HOTOPS_DEVICE void block_barrier() { __syncthreads(); }
+
+// The block's policy.shared_bytes, uninitialised and aligned to 16.
+template <class T>
+HOTOPS_DEVICE T* shared_memory() {
+  extern __shared__ uint4 memory[];
+  return reinterpret_cast<T*>(memory);
+}
+
+// Exchanges of 32 bits within a group of kGroupLanes, all of whose lanes must take part.
+// They order no memory.
+template <class T>
+HOTOPS_DEVICE T shuffle(T value, int from_lane) {
+  static_assert(sizeof(T) == 4);
+  return __shfl_sync(~0U, value, from_lane, kGroupLanes);
+}
+template <class T>
+HOTOPS_DEVICE T shuffle_xor(T value, int mask) {
+  static_assert(sizeof(T) == 4);
+  return __shfl_xor_sync(~0U, value, mask, kGroupLanes);
+}
+HOTOPS_DEVICE uint32_t group_max(uint32_t value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(~0U, value);
+#else
+  for (int mask = kGroupLanes / 2; mask > 0; mask /= 2)
+    value = greater(value, shuffle_xor(value, mask));
+  return value;
+#endif
+}
+
+// On shared memory. Returns the old value.
+HOTOPS_DEVICE int atomic_add(int* address, int value) { return atomicAdd(address, value); }
+
+// For data that is read once, and so should not push anything out of the caches.
+template <class Word>
+HOTOPS_DEVICE Word load_once(const Word* address) {
+  return __ldcs(address);
+}
+
+// Where the card has dependent launch, a kernel starts while the one before it still runs.
+// Every thread calls this before it reads or writes global memory; only prefetch() may come first.
+HOTOPS_DEVICE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  cudaGridDependencySynchronize();
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
+}
+
+// A hint to bring whole packs into L2. It cannot make a later load stale.
+HOTOPS_DEVICE void prefetch([[maybe_unused]] const void* address, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes) : "memory");
+#endif
+}
+
+// A barrier across the blocks of a cluster, in two halves. Only sm90 launches clusters.
+HOTOPS_DEVICE void cluster_arrive() {
+#if __CUDA_ARCH__ >= 900
+  __cluster_barrier_arrive();
+#endif
+}
+HOTOPS_DEVICE void cluster_wait() {
+#if __CUDA_ARCH__ >= 900
+  __cluster_barrier_wait();
+#endif
+}
+
+struct Grid {
+  unsigned blocks;
+  int threads;
+  int shared_bytes;
+  int cluster;
+};
+
+// Returns why the driver refused, or null.
+template <class... Parameters>
+const char* start_kernel(const Call& call, void (*kernel)(Parameters...), const Grid& grid,
+                         const Parameters&... parameters) {
+  constexpr int kSharedBytesUnasked = 48 * 1024;
+  const auto* function = reinterpret_cast<const void*>(kernel);
+  auto* stream = static_cast<cudaStream_t>(call.context().stream(call.device()));
+  void* arguments[] = {const_cast<Parameters*>(&parameters)...};
+  if (grid.shared_bytes > kSharedBytesUnasked) {
+    cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                         call.hardware().shared_bytes_per_block);
+  }
+#if CUDART_VERSION >= 11080
+  if (call.hardware().tier == GpuTier::sm90) {
+    cudaLaunchAttribute attributes[2]{};
+    attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[0].val.programmaticStreamSerializationAllowed = 1;
+    attributes[1].id = cudaLaunchAttributeClusterDimension;
+    attributes[1].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+    const cudaLaunchConfig_t config{grid.blocks,
+                                    static_cast<unsigned>(grid.threads),
+                                    static_cast<size_t>(grid.shared_bytes),
+                                    stream,
+                                    attributes,
+                                    grid.cluster > 1 ? 2U : 1U};
+    cudaLaunchKernelExC(&config, function, arguments);
+  } else
+#endif
+  {
+    cudaLaunchKernel(function, grid.blocks, grid.threads, arguments, grid.shared_bytes, stream);
+  }
+  const cudaError_t status = cudaGetLastError();
+  return status == cudaSuccess ? nullptr : cudaGetErrorString(status);
+}
+
+}  // namespace hotops::gpu

@@ -1,0 +1,68 @@
+// The sm80 tier's instructions. With g = lane / 4 and t = lane % 4, a lane holds pairs of:
+//   A (16 x 16): a[0] (g, 2t), a[1] (g + 8, 2t), a[2] (g, 2t + 8), a[3] (g + 8, 2t + 8)
+//   B (16 x 8):  b0 (2t, g), b1 (2t + 8, g), each pair running down a column
+//   C (16 x 8):  c[0], c[1] (g, 2t), c[2], c[3] (g + 8, 2t)
+#pragma once
+
+#include <type_traits>
+
+#include "gpu/intrinsics.h"
+
+namespace hotops::gpu {
+
+// C += A B
+template <class T>
+HOTOPS_DEVICE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#define HOTOPS_MMA(type)                                                     \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    HOTOPS_MMA("bf16");
+  } else {
+    HOTOPS_MMA("f16");
+  }
+#undef HOTOPS_MMA
+}
+
+HOTOPS_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Four 8 x 8 matrices from shared memory. Lane l names row l % 8 of matrix l / 8, and gets the pair
+// (g, 2t) of each matrix, or of its transpose.
+HOTOPS_DEVICE void load_matrices(uint32_t (&m)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+HOTOPS_DEVICE void load_matrices_transposed(uint32_t (&m)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+// Starts a copy of 16 bytes into shared memory. If not `live`, it reads nothing and writes zeros.
+HOTOPS_DEVICE void copy_async(void* to, const void* from, bool live) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(live ? 16 : 0)
+               : "memory");
+}
+HOTOPS_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most `Pending` of this thread's committed batches are still in flight.
+template <int Pending>
+HOTOPS_DEVICE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+// One instruction, where exp2f also guards results too small to matter in a softmax.
+HOTOPS_DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+}  // namespace hotops::gpu

@@ -1,0 +1,59 @@
+// Sums and maxima across threads, always in the same order. Every thread gets the result.
+#pragma once
+
+#include "gpu/intrinsics.h"
+
+namespace hotops::gpu {
+
+HOTOPS_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
+HOTOPS_DEVICE int thread_count() { return static_cast<int>(blockDim.x); }
+HOTOPS_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kGroupLanes); }
+HOTOPS_DEVICE int group_index() { return static_cast<int>(threadIdx.x / kGroupLanes); }
+HOTOPS_DEVICE int group_count() { return static_cast<int>(blockDim.x / kGroupLanes); }
+
+// Over each run of `lanes` lanes, a power of two. The whole group must call it.
+template <class T>
+HOTOPS_DEVICE T lane_sum(T value, int lanes = kGroupLanes) {
+#pragma unroll
+  for (int mask = kGroupLanes / 2; mask > 0; mask /= 2) {
+    if (mask < lanes) value += shuffle_xor(value, mask);
+  }
+  return value;
+}
+
+HOTOPS_DEVICE float lane_max(float value, int lanes = kGroupLanes) {
+#pragma unroll
+  for (int mask = kGroupLanes / 2; mask > 0; mask /= 2) {
+    if (mask < lanes) value = fmaxf(value, shuffle_xor(value, mask));
+  }
+  return value;
+}
+
+HOTOPS_DEVICE uint64_t group_max(uint64_t value) {
+  const uint32_t high = group_max(static_cast<uint32_t>(value >> 32));
+  const uint32_t low = group_max(value >> 32 == high ? static_cast<uint32_t>(value) : 0U);
+  return uint64_t{high} << 32 | low;
+}
+
+// The sum over this lane and all lower ones of the group.
+HOTOPS_DEVICE int running_sum(int value) {
+#pragma unroll
+  for (int step = 1; step < kGroupLanes; step *= 2) {
+    const int below = shuffle(value, greater(lane_index() - step, 0));
+    if (lane_index() >= step) value += below;
+  }
+  return value;
+}
+
+// Over each run of `lanes` threads, a power of two. The whole block must call it. `exchange` has a
+// float for each group, and is not free for another use until after the next barrier.
+HOTOPS_DEVICE float thread_sum(float value, int lanes, float* exchange) {
+  value = lane_sum(value, lanes);
+  if (lanes <= kGroupLanes) return value;
+  if (lane_index() == 0) exchange[group_index()] = value;
+  block_barrier();
+  const int groups = lanes / kGroupLanes;
+  return lane_sum(exchange[(group_index() & -groups) + (lane_index() & (groups - 1))], groups);
+}
+
+}  // namespace hotops::gpu

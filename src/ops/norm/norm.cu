@@ -1,0 +1,95 @@
+// policy.lanes threads take a row. They read it once, if it fits in their registers.
+#include "gpu/reduce.h"
+#include "ops/norm/normalise.h"
+
+namespace hotops::gpu {
+namespace {
+
+template <class P>
+__global__ void __launch_bounds__(NormPolicy::kMaxThreads)
+    normalise_rows(NormProblem p, int lane_bits) {
+  using T = typename P::Element;
+  constexpr int kHeld = NormPolicy::kHeldPacks;
+  const int lanes = 1 << lane_bits;
+  const int64_t row =
+      int64_t{blockIdx.x} * (thread_count() >> lane_bits) + (thread_index() >> lane_bits);
+  const int64_t width = row < p.rows ? p.width : 0;  // threads past the end only join the sum
+  const int first = (thread_index() & (lanes - 1)) * P::kLength;
+  const int step = lanes * P::kLength;
+  const T* x = p.x.at<T>(row);
+  T* residual = p.residual ? p.residual.at<T>(row) : nullptr;
+  T* out = p.out.at<T>(row);
+  await_previous_kernel();
+
+  // Ask for everything before using anything.
+  P held[kHeld];
+  P addends[kHeld];
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    if (first + i * step >= width) continue;
+    held[i] = P::load(x + first + i * step);
+    if (residual != nullptr) addends[i] = P::load(residual + first + i * step);
+  }
+  typename P::Values first_weight{};
+  if (first < width) first_weight = P::load_either(p.factor.weight, first);
+
+  // Add the residual, and sum the squares.
+  float squares = 0;
+  const auto take = [&](P& input, const P& addend, int64_t column) {
+    if (residual != nullptr) {
+      auto sum = input.values();
+      const auto other = addend.values();
+#pragma unroll
+      for (int j = 0; j < P::kLength; ++j) sum[j] += other[j];
+      input = P::round(sum);
+      input.store(residual + column);
+    }
+    squares = dot(input.values(), input.values(), squares);
+  };
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    if (first + i * step < width) take(held[i], addends[i], first + i * step);
+  }
+  for (int64_t column = first + kHeld * step; column < width; column += step) {
+    P input = P::load(x + column);
+    take(input, residual != nullptr ? P::load(residual + column) : P{}, column);
+  }
+  squares = thread_sum(squares, lanes, shared_memory<float>());
+
+  // Scale, gate and store.
+  const float scale = inverse_rms(squares, p.width, p.factor.eps);
+  const bool stays_zero = p.keeps_zero_rows && squares == 0;
+  const T* gate = p.gate && !stays_zero ? p.gate.at<T>(row) : nullptr;
+  const auto give = [&](const P& input, const typename P::Values& weight, int64_t column) {
+    auto y = normalised(input.values(), scale, weight, p.factor.offset);
+    if (gate != nullptr) {
+      const auto z = P::load(gate + column).values();
+#pragma unroll
+      for (int j = 0; j < P::kLength; ++j) y[j] *= silu(z[j]);
+    }
+    P::round(y).store(out + column);
+  };
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    const int column = first + i * step;
+    if (column < width)
+      give(held[i], i == 0 ? first_weight : P::load_either(p.factor.weight, column), column);
+  }
+  for (int64_t column = first + kHeld * step; column < width; column += step) {
+    give(P::load((residual != nullptr ? residual : x) + column),
+         P::load_either(p.factor.weight, column), column);
+  }
+}
+
+void run(Call& call, const NormProblem& problem, const NormPolicy& policy) {
+  with_pack(problem.dtype, policy.pack, [&](auto pack) {
+    const int64_t blocks = ceil_div(problem.rows, policy.threads / policy.lanes);
+    launch(call, normalise_rows<decltype(pack)>, blocks, policy, problem,
+           __builtin_ctz(policy.lanes));
+  });
+}
+
+HOTOPS_PROVIDE(norm_kernel, GpuTier::portable, run);
+
+}  // namespace
+}  // namespace hotops::gpu

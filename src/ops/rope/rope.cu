@@ -1,0 +1,131 @@
+// policy.lanes lanes take a head. A lane owns two packs at a time, chosen so that both columns of
+// every rotated pair are its own: rotating in place then needs no exchange.
+#include "gpu/reduce.h"
+#include "ops/norm/normalise.h"
+#include "ops/rope/kernels.h"
+
+namespace hotops::gpu {
+namespace {
+
+template <class T>
+struct Head {
+  const T* from = nullptr;
+  T* to = nullptr;  // null: nothing to do
+  NormFactor norm;
+  bool rotates = true;
+};
+
+template <class T>
+HOTOPS_DEVICE Head<T> find_head(const RopeProblem& p, int64_t token, int head) {
+  if (head < p.query_heads)
+    return {p.query.at<T>(token, head), p.query.at<T>(token, head), p.query_norm};
+  head -= p.query_heads;
+  if (!p.slots) return {p.key.at<T>(token, head), p.key.at<T>(token, head), {}};
+
+  const int64_t slot = p.slots.integer(token);
+  const bool stored = slot >= 0 && slot < p.slot_count;
+  const int64_t block = slot / p.block_size;
+  const int64_t offset = slot - block * p.block_size;
+  if (head < p.key_heads) {
+    return {p.key.at<T>(token, head), stored ? p.key_cache.at<T>(block, offset, head) : nullptr,
+            p.key_norm};
+  }
+  head -= p.key_heads;
+  return {p.value.at<T>(token, head),
+          stored ? p.value_cache.at<T>(block, offset, head) : nullptr,
+          {},
+          false};
+}
+
+// Pair i is (a[i], b[i]) in the NeoX layout, and else the i-th two neighbours of a and b in a row.
+template <int N>
+HOTOPS_DEVICE void rotate(Floats<N>& a, Floats<N>& b, const Floats<N>& cos, const Floats<N>& sin,
+                          bool is_neox) {
+  const auto turn = [&](float& x, float& y, int i) {
+    const float turned = x * cos[i] - y * sin[i];
+    y = y * cos[i] + x * sin[i];
+    x = turned;
+  };
+  if (is_neox || N == 1) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) turn(a[i], b[i], i);
+  } else {
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) {
+      turn(a[2 * i], a[2 * i + 1], i);
+      turn(b[2 * i], b[2 * i + 1], N / 2 + i);
+    }
+  }
+}
+
+// A position outside the table leaves its heads unrotated.
+template <class P>
+__global__ void __launch_bounds__(RopePolicy::kMaxThreads, 4)
+    rotate_heads(RopeProblem p, int lane_bits) {
+  using T = typename P::Element;
+  constexpr int N = P::kLength;
+  const int lanes = 1 << lane_bits;
+  const int lane = thread_index() & (lanes - 1);
+  const int64_t row =
+      int64_t{blockIdx.x} * (thread_count() >> lane_bits) + (thread_index() >> lane_bits);
+  const int64_t token = lesser(row, p.rows - 1) / p.heads();
+  const int head_index = static_cast<int>(lesser(row, p.rows - 1) - token * p.heads());
+  const int width = row < p.rows ? static_cast<int>(p.width) : 0;
+  await_previous_kernel();
+  const int64_t position = p.positions.integer(token);
+  const Head<T> head = find_head<T>(p, token, head_index);
+
+  float scale = 1;
+  if (p.query_norm.weight || p.key_norm.weight) {
+    float squares = 0;
+#pragma unroll 2
+    for (int column = lane * N; column < width; column += lanes * N) {
+      const auto x = P::load(head.from + column).values();
+      squares = dot(x, x, squares);
+    }
+    scale = inverse_rms(lane_sum(squares, lanes), p.head_size, head.norm.eps);
+  }
+  if (head.to == nullptr) return;
+
+  const int half = p.rotated / 2;
+  for (int pair = lane * N; 2 * pair < width; pair += lanes * N) {
+    const bool apart = p.is_neox && pair < half;
+    const int first = apart ? pair : 2 * pair;
+    const int second = first + (apart ? half : N);
+    const bool whole = second < width;
+    P a = P::load(head.from + first);
+    P b = whole ? P::load(head.from + second) : P{};
+    if (head.norm.weight) {
+      const auto norm = [&](const P& x, int column) {
+        return P::round(normalised(x.values(), scale, P::load_either(head.norm.weight, column),
+                                   head.norm.offset));
+      };
+      a = norm(a, first);
+      if (whole) b = norm(b, second);
+    }
+    if (head.rotates && pair < half && position >= 0 && position < p.position_count) {
+      const int64_t angles = position * p.cos_sin.stride[0] + pair;
+      auto x = a.values();
+      auto y = b.values();
+      rotate(x, y, P::load_either(p.cos_sin, angles), P::load_either(p.cos_sin, angles + half),
+             p.is_neox);
+      a = P::round(x);
+      b = P::round(y);
+    }
+    a.store(head.to + first);
+    if (whole) b.store(head.to + second);
+  }
+}
+
+void run(Call& call, const RopeProblem& problem, const RopePolicy& policy) {
+  with_pack(problem.dtype, policy.pack, [&](auto pack) {
+    const int64_t blocks = ceil_div(problem.rows, policy.threads / policy.lanes);
+    launch(call, rotate_heads<decltype(pack)>, blocks, policy, problem,
+           __builtin_ctz(policy.lanes));
+  });
+}
+
+HOTOPS_PROVIDE(rope_kernel, GpuTier::portable, run);
+
+}  // namespace
+}  // namespace hotops::gpu
