@@ -77,6 +77,7 @@ def test_pieces_leave_the_same_state_as_one_call(family):
         else:
             assert_close(ours.recurrent_states, theirs.recurrent_states)
             assert_close(ours.conv_states, theirs.conv_states)
+    assert pieced.get_seq_length() == 39
 
 
 @pytest.mark.parametrize("family", CACHE_KINDS)

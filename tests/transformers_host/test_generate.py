@@ -4,7 +4,8 @@ import copy
 
 import pytest
 import torch
-import transformers
+import transformersfrom transformers import RepetitionPenaltyLogitsProcessor as PenaltyFrom
+
 from hotops._transformers import generation
 from tiny_models import CACHE_KINDS, FAMILIES, announced, build, patched, prompts
 
@@ -52,6 +53,7 @@ def test_greedy_while_the_cache_grows(family):
         dict(max_length=15),
         dict(max_new_tokens=20, repetition_penalty=1.7),
         dict(max_new_tokens=20, repetition_penalty=0.6),
+        dict(max_new_tokens=20, logits_processor=[PenaltyFrom(penalty=1.7, prompt_ignore_length=7)]),
         dict(max_new_tokens=9, suppress_tokens=list(range(40, 140))),
         dict(max_new_tokens=30, min_new_tokens=6, eos_token_id=list(range(100))),
         dict(max_new_tokens=30, min_length=13, eos_token_id=[*range(100), 9999]),

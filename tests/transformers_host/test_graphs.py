@@ -1,6 +1,8 @@
 """The fast loop on each device: on a GPU it replays a graph and runs ahead of the host."""
 
 import hotops
+import warnings
+
 import pytest
 import torch
 from hotops._transformers import decoding
@@ -61,20 +63,33 @@ def test_failure_leaves_the_model_usable(error, failing_call, device, monkeypatc
 
 
 @needs_gpu
-def test_a_step_is_one_graph_and_no_wait():
+def test_a_step_is_one_graph_and_no_wait(monkeypatch):
     model = patched(build("qwen3_5_moe_text", "cuda", vocab_size=50_000).bfloat16())
+    inputs, calls = prompts([9, 4], "cuda"), []
 
-    def calls(tokens):
+    def count(cls, name):
+        method = getattr(cls, name)
+        monkeypatch.setattr(cls, name, lambda self: (calls.append(name), method(self))[1])
+
+    count(torch.cuda.CUDAGraph, "replay")
+    count(decoding._Step, "__call__")
+
+    def replays_launches_and_waits(tokens):
+        calls.clear()
         options = dict(SAMPLING, max_new_tokens=tokens, min_new_tokens=tokens, eos_token_id=7)
-        inputs = prompts([9, 4], "cuda")
-        with torch.profiler.profile() as profile:
-            model.generate(**inputs, **options)
-        names = [event.name for event in profile.events()]
-        kinds = ("cudaGraphLaunch", "cudaStreamSynchronize", "cudaDeviceSynchronize", "hotops::")
-        return torch.tensor([sum(name.startswith(kind) for name in names) for kind in kinds])
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                model.generate(**inputs, **options)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        waits = sum("called a synchronizing" in str(warning.message) for warning in caught)
+        return calls.count("replay"), calls.count("__call__"), waits
 
-    calls(10)
-    assert (calls(30) - calls(10)).tolist() == [20, 0, 0, 0]
+    replays_launches_and_waits(10)
+    replays, launches, waits = replays_launches_and_waits(10)
+    assert replays_launches_and_waits(30) == (replays + 20, launches, waits)
 
 
 @needs_gpu
@@ -92,6 +107,7 @@ def test_peak_memory_and_none_is_kept(family):
     unpatched = peak()
     hotops.patch(model)
     assert peak() <= 1.05 * unpatched
+    peak()
     held = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
     peak()
     assert (torch.cuda.memory_allocated(), torch.cuda.memory_reserved()) == held

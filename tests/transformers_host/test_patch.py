@@ -187,6 +187,12 @@ def test_unknown_family():
         hotops.patch("gpt2")
 
 
+def test_old_transformers(monkeypatch):
+    model = build("llama")
+    monkeypatch.setattr("transformers.__version__", "4.57.1")
+    assert "found 4.57.1" in hotops.patch(model).skipped["LlamaForCausalLM"]
+
+
 def test_decoder_under_another_head():
     model = transformers.LlamaForSequenceClassification(build("llama").config).eval()
     expected = model(**prompts([5, 3])).logits

@@ -102,7 +102,7 @@ def prompts(lengths, device="cpu", seed=1):
 def logits_in_pieces(model, inputs, pieces, cache=None):
     """The logits of the unmasked tokens, fed `pieces` columns at a time, and the cache."""
     ids, mask = inputs["input_ids"], inputs["attention_mask"]
-    start = 0 if cache is None else cache.get_seq_length()
+    start = 0 if cache is None else int(cache.get_seq_length())
     logits = []
     for piece in pieces:
         stop = start + piece

@@ -18,6 +18,12 @@ class PatchReport:
 def patch(model: nn.Module) -> PatchReport:
     """Puts the language models within a transformers model on hotops' kernels, in place."""
     _require_module("patch", model)
+    import transformers
+
+    if tuple(int(part) for part in transformers.__version__.split(".")[:2]) < (5, 17):
+        reason = f"needs transformers 5.17 or later, found {transformers.__version__}"
+        return PatchReport(skipped={type(model).__name__: reason})
+
     from hotops._transformers.patching import install
 
     unpatch(model)

@@ -235,6 +235,9 @@ class Past:
         """Lets the cache show `columns` more of what was written."""
         for group in self._groups:
             group.commit(columns)
+        for layer in self._layers:
+            if hasattr(layer, "cumulative_length_linear"):  # not in every version
+                layer.cumulative_length_linear = layer.cumulative_length_linear + columns
 
     def _open_state(self, layer: Any, net: DeltaNet) -> RecurrentState:
         # transformers' recurrent state is the transpose of ours; it keeps one more input, unused.

@@ -25,8 +25,10 @@ class Chooser:
 
         self._penalties = None
         if choice.repetition_penalty != 1:
-            # Placeholders for images may lie past the vocabulary; they go to a spare column.
-            seen = prompt[:, choice.penalised_from :].to(self.tokens).clamp(max=vocabulary)
+            # A spare column takes what is ignored, and images' placeholders past the vocabulary.
+            first = torch.as_tensor(choice.penalised_from).to(logits.device).view(-1, 1)
+            is_ignored = torch.arange(prompt.shape[1], device=logits.device) < first
+            seen = prompt.to(self.tokens).clamp(max=vocabulary).masked_fill(is_ignored, vocabulary)
             penalties = logits.new_ones(sequences, vocabulary + 1, dtype=torch.float32)
             self._penalties = penalties.scatter_(1, seen, choice.repetition_penalty)[:, :-1]
 

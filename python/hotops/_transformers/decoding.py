@@ -60,17 +60,16 @@ class FastLoop:
     def _run_stretch(self, count: int, steps: int) -> None:
         step = _Step(self, count, steps)
         run: Callable[[], None] = step
-        with torch.inference_mode():
-            for index in range(steps):
-                self.chooser.prepare(count + index)
-                step.prepare(index)
-                if index == 0 and self.recorder is not None and steps >= _MIN_STEPS_TO_RECORD:
-                    run = self.recorder.run_and_record(step)
-                else:
-                    run()
-                self.transcript.add(self.chooser.tokens)
-                if self._is_over():
-                    return
+        for index in range(steps):
+            self.chooser.prepare(count + index)
+            step.prepare(index)
+            if index == 0 and self.recorder is not None and steps >= _MIN_STEPS_TO_RECORD:
+                run = self.recorder.run_and_record(step)
+            else:
+                run()
+            self.transcript.add(self.chooser.tokens)
+            if self._is_over():
+                return
 
 
 class _Step:
@@ -122,6 +121,7 @@ class _Step:
             for name, rows in self._loop.decoder.rope.tables(positions, sequences).items():
                 self._tables[name][index::steps] = rows
 
+    @torch.inference_mode()
     def __call__(self) -> None:
         loop = self._loop
         if self._freezes_states and loop.chooser.ended is not None:

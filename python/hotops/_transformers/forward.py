@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -28,7 +27,9 @@ from hotops._transformers.subclassing import is_overridden
 # Arguments that reach a decoder on their way to the loss, or that transformers' decoders ignore.
 _PASSING_THROUGH = ("num_items_in_batch", "cache_position", "token_type_ids")
 _RECORDED_BY_HOOKS = ("output_attentions", "output_router_logits")
-_OUTPUT_CLASSES = ("Qwen3_5MoeModelOutputWithPast", "Qwen3_5ModelOutputWithPast")
+
+# transformers renamed `past_key_values` in arguments and results, and still accepts the old name.
+CACHE = "cache" if "cache" in BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"
 
 _signature = functools.cache(inspect.signature)
 
@@ -46,7 +47,7 @@ def decoder_forward(module: Any, original: Callable[..., Any], *args: Any, **kwa
     if isinstance(arguments.get("attention_mask"), _Padding):
         arguments["attention_mask"] = arguments["attention_mask"].mask
     try:
-        return _run(read_decoder(module), **arguments)
+        return _run(read_decoder(module), _output_class(original), **arguments)
     except UnsupportedError as reason:
         announce(module, "transformers' own layers run this call", reason)
     return original(module, **arguments)
@@ -110,27 +111,31 @@ def _by_name(
 
 def _run(
     decoder: Decoder,
+    output_class: Any,
+    /,
     input_ids: Tensor | None = None,
     attention_mask: Any = None,
     position_ids: Tensor | None = None,
-    past_key_values: Any = None,
     inputs_embeds: Tensor | None = None,
     use_cache: bool | None = None,
     **options: Any,
 ) -> Any:
-    module, config = decoder.module, decoder.module.config
+    config = decoder.module.config
+    cache = options.pop(CACHE, options.pop("past_key_values", None))
     return_dict = options.pop("return_dict", config.return_dict)
     wants_layers = options.pop("output_hidden_states", config.output_hidden_states)
     check_options(config, options, _PASSING_THROUGH)
     check_context(decoder.device, decoder.dtype)
-    if not isinstance(wants_layers, int | None):
+    if not isinstance(wants_layers, bool | None):
         raise UnsupportedError("output_hidden_states names single layers")
+    if wants_layers and getattr(config, "tie_last_hidden_states", None) is False:
+        raise UnsupportedError("tie_last_hidden_states is off")
     embeddings = _embed(decoder, input_ids, inputs_embeds)
     sequences, new = embeddings.shape[:2]
 
-    if past_key_values is None and (config.use_cache if use_cache is None else use_cache):
-        past_key_values = DynamicCache(config=config)
-    past = Past(decoder, past_key_values, sequences)
+    if cache is None and (config.use_cache if use_cache is None else use_cache):
+        cache = DynamicCache(config=config)
+    past = Past(decoder, cache, sequences)
     live = read_mask(attention_mask, sequences, past.length + new)
     check_gaps(decoder, live, new, live.shape[1])
     if position_ids is None:
@@ -141,12 +146,12 @@ def _run(
         raise UnsupportedError("position_ids packs several sequences into a row")
 
     states = _run_layers(
-        decoder, embeddings, position_ids, live, past, past_key_values is not None, wants_layers
+        decoder, embeddings, position_ids, live, past, cache is not None, wants_layers
     )
-    output = _output_class(module)(
+    output = output_class(
         last_hidden_state=states[-1],
-        past_key_values=past_key_values,
         hidden_states=(embeddings, *states) if wants_layers else None,
+        **{CACHE: cache},
     )
     return output.to_tuple() if return_dict is False else output
 
@@ -216,8 +221,9 @@ def _run_layers(
     return [*states, unpacked(decoder.norm(hidden))]
 
 
-def _output_class(module: Any) -> Any:
-    """The class that the original `forward` returns."""
-    home = vars(sys.modules[type(module).__module__])
-    names = (*_OUTPUT_CLASSES, "MoeModelOutputWithPast")
-    return next((home[name] for name in names if name in home), BaseModelOutputWithPast)
+@functools.cache
+def _output_class(forward: Callable[..., Any]) -> Any:
+    """The class that a decoder's own `forward` builds, which its annotation does not always name."""
+    forward = inspect.unwrap(forward)
+    (name,) = (name for name in forward.__code__.co_names if name.endswith("OutputWithPast"))
+    return forward.__globals__[name]

@@ -20,7 +20,7 @@ from hotops._transformers.fallback import (
     original_layers,
 )
 from hotops._transformers.families import path_to_decoder
-from hotops._transformers.forward import check_options
+from hotops._transformers.forward import CACHE, check_options
 from hotops._transformers.graphs import recorder_for
 from hotops._transformers.inspection import interception, obstacle
 from hotops._transformers.masks import check_gaps, read_mask
@@ -39,12 +39,13 @@ _STEP_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_gene
 _KNOWN_ARGUMENTS = (
     "attention_mask",
     "position_ids",
-    "past_key_values",
+    CACHE,
     "use_cache",
     "logits_to_keep",
     "inputs_embeds",
     "token_type_ids",
     "mm_token_type_ids",
+    "mm_encoder_outputs",
     "pixel_values",
     "pixel_values_videos",
     "image_grid_thw",
@@ -57,7 +58,7 @@ class _Plan(NamedTuple):
     head: Head
     choice: Choice
     stop: Stop
-    live: Tensor
+    live: Tensor | None
     keeps_cache: bool
 
 
@@ -113,7 +114,7 @@ def _plan(
     check_options(decoder.module.config, arguments, _KNOWN_ARGUMENTS)
     if settings.return_dict_in_generate:
         check_options(None, {name: getattr(settings, name) for name in _RECORDS}, ())
-    cache = arguments.get("past_key_values")
+    cache = arguments.get(CACHE)
     if cache is None or not arguments["use_cache"]:
         raise UnsupportedError("use_cache is off")
     if settings.is_assistant:
@@ -126,17 +127,15 @@ def _plan(
     if stop.strings and keeps_cache:
         raise UnsupportedError("stop_strings is set and the cache is kept")
 
-    mask, embeddings = arguments.get("attention_mask"), arguments.get("inputs_embeds")
-    columns = length if embeddings is None else embeddings.shape[1]
     cached = Past(decoder, cache, sequences).length
-    if mask is None and embeddings is None:
-        columns += cached
-    elif isinstance(mask, Tensor) and mask.shape[-1] == cached + columns:
-        columns += cached  # the input holds the new tokens alone
-    if columns <= cached:
-        raise UnsupportedError("the cache already holds the whole prompt")
-    live = read_mask(mask, sequences, columns)
-    check_gaps(decoder, live, 0, columns + stop.max_new_tokens)
+    live = None
+    if (mask := arguments.get("attention_mask")) is not None:
+        embeddings = arguments.get("inputs_embeds")
+        given = length if embeddings is None else embeddings.shape[1]
+        # The input holds either the whole prompt, or only what the cache does not.
+        is_whole = given > cached and getattr(mask, "shape", None) == (sequences, given)
+        live = read_mask(mask, sequences, given if is_whole else cached + given)
+        check_gaps(decoder, live, 0, live.shape[1] + stop.max_new_tokens)
     return _Plan(decoder, head, choice, stop, live, bool(keeps_cache))
 
 
@@ -161,7 +160,7 @@ def _read_model(model: Any) -> tuple[Decoder, Head]:
 def _generate(
     model: Any, plan: _Plan, prompt: Tensor, settings: Any, streamer: Any, arguments: dict[str, Any]
 ) -> Any:
-    decoder, cache = plan.decoder, arguments["past_key_values"]
+    decoder, cache = plan.decoder, arguments[CACHE]
     logits = model._prefill(prompt, settings, arguments).logits[:, -1]
     logits = logits.clone(memory_format=torch.contiguous_format)
     past = Past(decoder, cache, len(prompt))
@@ -173,7 +172,7 @@ def _generate(
             decoder,
             plan.head,
             past,
-            plan.live,
+            read_mask(None, len(prompt), past.length) if plan.live is None else plan.live,
             arguments["position_ids"][..., -1:].to(decoder.device),
             # What follows a sequence's end matters only to a cache that someone will see.
             Chooser(plan.choice, plan.stop if plan.keeps_cache else None, prompt, logits),
@@ -186,5 +185,5 @@ def _generate(
     if streamer is not None:
         streamer.end()
     if settings.return_dict_in_generate:
-        return GenerateDecoderOnlyOutput(sequences=transcript.sequences(), past_key_values=cache)
+        return GenerateDecoderOnlyOutput(sequences=transcript.sequences(), **{CACHE: cache})
     return transcript.sequences()

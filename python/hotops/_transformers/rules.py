@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+from torch import Tensor
 from transformers import generation
 
 from hotops._transformers.fallback import UnsupportedError
@@ -32,7 +34,7 @@ class Choice:
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
-    penalised_from: int = 0  # the first column of the prompt that counts as seen
+    penalised_from: int | Tensor = 0  # the first column of each prompt that counts as seen
     banned: dict[int, int] = field(default_factory=dict)  # token: for how many new tokens
 
     def ban(self, tokens: Any, count: int) -> None:
@@ -63,7 +65,8 @@ def read_choice(processors: Any, do_sample: bool, prompt_length: int) -> Choice:
         match processor:
             case generation.RepetitionPenaltyLogitsProcessor():
                 choice.repetition_penalty = processor.penalty
-                choice.penalised_from = processor.prompt_ignore_length or 0
+                if processor.prompt_ignore_length is not None:
+                    choice.penalised_from = processor.prompt_ignore_length
             case generation.MinLengthLogitsProcessor():
                 choice.ban(processor.eos_token_id, processor.min_length - prompt_length)
             case generation.MinNewTokensLengthLogitsProcessor():
@@ -81,7 +84,7 @@ def read_choice(processors: Any, do_sample: bool, prompt_length: int) -> Choice:
                 choice.top_p = processor.top_p
             case generation.MinPLogitsWarper():
                 choice.min_p = processor.min_p
-    if choice.penalised_from > prompt_length:
+    if torch.as_tensor(choice.penalised_from).max() > prompt_length:
         raise UnsupportedError("the repetition penalty ignores more than the prompt")
     if not do_sample:
         choice.temperature = 0.0

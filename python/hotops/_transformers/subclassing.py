@@ -37,8 +37,8 @@ def original_class(module: nn.Module) -> type[nn.Module]:
 
 @functools.cache
 def _subclass(original: type[nn.Module], overrides: Overrides) -> type[nn.Module]:
-    def reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _new_instance, (original, overrides), vars(module).copy()
+    def reduce(module: Any, protocol: int) -> tuple[Any, ...]:
+        return _new_instance, (original, overrides), module.__getstate__()
 
     members = {name: _method(getattr(original, name), function) for name, function in overrides}
     # transformers looks classes up by name, and writes the name into saved configs.
