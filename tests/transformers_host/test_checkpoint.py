@@ -2,10 +2,11 @@
 
 import copy
 
-import hotops
 import pytest
-import torch
 import transformers
+
+import hotops
+import torch
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -2,9 +2,7 @@
 
 import copy
 
-import hotops
 import pytest
-import torch
 from tiny_models import (
     CACHE_KINDS,
     FAMILIES,
@@ -16,6 +14,9 @@ from tiny_models import (
     prompts,
 )
 from transformers import DynamicCache, StaticCache
+
+import hotops
+import torch
 
 PIECES = [11, 1, 1, 4, 1, 20, 1]
 LENGTHS = [39, 31, 35]

@@ -3,11 +3,12 @@
 import copy
 
 import pytest
-import torch
-import transformersfrom transformers import RepetitionPenaltyLogitsProcessor as PenaltyFrom
-
-from hotops._transformers import generation
+import transformers
 from tiny_models import CACHE_KINDS, FAMILIES, announced, build, patched, prompts
+from transformers import RepetitionPenaltyLogitsProcessor as PenaltyFrom
+
+import torch
+from hotops._transformers import generation
 
 
 @pytest.fixture(params=[0, generation.LAG["cuda"]], ids=["prompt", "lagging"])
@@ -53,7 +54,9 @@ def test_greedy_while_the_cache_grows(family):
         dict(max_length=15),
         dict(max_new_tokens=20, repetition_penalty=1.7),
         dict(max_new_tokens=20, repetition_penalty=0.6),
-        dict(max_new_tokens=20, logits_processor=[PenaltyFrom(penalty=1.7, prompt_ignore_length=7)]),
+        dict(
+            max_new_tokens=20, logits_processor=[PenaltyFrom(penalty=1.7, prompt_ignore_length=7)]
+        ),
         dict(max_new_tokens=9, suppress_tokens=list(range(40, 140))),
         dict(max_new_tokens=30, min_new_tokens=6, eos_token_id=list(range(100))),
         dict(max_new_tokens=30, min_length=13, eos_token_id=[*range(100), 9999]),
@@ -72,10 +75,11 @@ def test_options_of_the_fast_loop(options, lag):
     assert_same_tokens(build("qwen3"), **prompts([9, 4, 7]), **options)
 
 
-def test_prompt_of_embeddings():
-    model, inputs = build("qwen3"), prompts([9, 4])
+@pytest.mark.parametrize(("lengths", "penalty"), [([9, 4], 1.0), ([6, 6], 1.5)])
+def test_prompt_of_embeddings(lengths, penalty):
+    model, inputs = build("qwen3"), prompts(lengths)
     inputs["inputs_embeds"] = model.get_input_embeddings()(inputs.pop("input_ids"))
-    assert_same_tokens(model, **inputs, max_new_tokens=9, repetition_penalty=1.5)
+    assert_same_tokens(model, **inputs, max_new_tokens=9, repetition_penalty=penalty)
 
 
 def test_streamer_sees_what_it_would_unpatched(lag):

@@ -7,11 +7,12 @@ import subprocess
 import sys
 import weakref
 
-import hotops
 import pytest
-import torch
 import transformers
 from tiny_models import announced, assert_close, build, patched, prompts
+
+import hotops
+import torch
 from torch import nn
 
 
@@ -168,6 +169,8 @@ def test_wrapped_head_leaves_the_decoder_patched():
         (lambda: build("llama").double(), "float64"),
         (lambda: build("llama").to("meta"), "meta"),
         (lambda: build("llama", hidden_act="relu"), "ReLU"),
+        (lambda: build("llama", head_dim=514), "limit of 512"),
+        (lambda: build("qwen3_5_text", linear_conv_kernel_dim=9), "limit of 8"),
         (lambda: build("mixtral", hidden_act="gelu"), "not SiLU"),
         (lambda: build("gemma3_text", use_bidirectional_attention=True), "bidirectional"),
     ],

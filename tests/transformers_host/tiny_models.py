@@ -4,9 +4,10 @@ import copy
 import warnings
 from contextlib import contextmanager
 
+import transformers
+
 import hotops
 import torch
-import transformers
 
 VOCABULARY = 131
 PAD = 0

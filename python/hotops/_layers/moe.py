@@ -2,10 +2,9 @@
 
 from typing import NamedTuple
 
-from torch import Tensor
-
 from hotops._layers.dense import Norm, Projection
 from hotops._ops.moe import SharedExpert, fused_moe
+from torch import Tensor
 
 
 class MixtureOfExperts(NamedTuple):

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from torch import nn
-
 from hotops._transformers import graphs, subclassing
+from torch import nn
 
 
 @dataclass

@@ -7,8 +7,6 @@ written behind the views, so no tensor that was handed out ever changes.
 import weakref
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
 from transformers.cache_utils import (
     DynamicCache,
     DynamicLayer,
@@ -16,10 +14,12 @@ from transformers.cache_utils import (
     LinearAttentionLayer,
 )
 
+import torch
 from hotops._layers import Attention, DeltaNet, PagedCache, Pages, RecurrentState
 from hotops._transformers.fallback import UnsupportedError
 from hotops._transformers.masks import has_gaps
 from hotops._transformers.reading import Decoder
+from torch import Tensor
 
 # Spare columns may take this share of the weights' and the cache's memory, up to a limit.
 _SPARE_SHARE = 0.02
@@ -148,9 +148,10 @@ def _has_view(layer: Any, like: _View) -> bool:
     return (
         view is not None
         and (view.buffer, view.start) == (like.buffer, like.start)
+        and isinstance(layer.keys, Tensor)
+        and _is_writable(layer.keys)
         and view.keys() is layer.keys
         and view.values() is layer.values
-        and _is_writable(layer.keys)
     )
 
 
@@ -259,7 +260,7 @@ class Past:
 def _cache_layers(decoder: Decoder, cache: Any) -> list[Any]:
     count = len(decoder.layers)
     if cache is None:
-        shared = DynamicLayer()
+        shared = DynamicLayer()  # type: ignore[no-untyped-call]
         return [
             shared if isinstance(mixer, Attention) else LinearAttentionLayer()
             for mixer, _ in decoder.layers
@@ -269,7 +270,7 @@ def _cache_layers(decoder: Decoder, cache: Any) -> list[Any]:
     if cache.offloading:
         raise UnsupportedError("the cache is offloaded")
     if cache.layer_class_to_replicate is DynamicLayer:
-        cache.layers += [DynamicLayer() for _ in range(count - len(cache.layers))]
+        cache.layers += [cache.layer_class_to_replicate() for _ in range(count - len(cache.layers))]
     if len(cache.layers) < count:
         raise UnsupportedError("the cache has fewer layers than the model")
     return list(cache.layers[:count])

@@ -3,10 +3,9 @@
 import math
 
 import torch
-from torch import Tensor
-
 from hotops._ops.sampling import sample
 from hotops._transformers.rules import Choice, Stop
+from torch import Tensor
 
 
 class Chooser:

@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-from torch import nn
-
 from hotops._transformers.subclassing import original_class
+from torch import nn
 
 
 class Family(NamedTuple):

@@ -5,11 +5,10 @@ import inspect
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-import torch
-from torch import Tensor
 from transformers.cache_utils import DynamicCache
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
+import torch
 from hotops._layers import Batch
 from hotops._ops.linear import linear
 from hotops._transformers.cache import Past
@@ -23,6 +22,7 @@ from hotops._transformers.inspection import obstacle
 from hotops._transformers.masks import check_gaps, read_mask
 from hotops._transformers.reading import Decoder, read_decoder
 from hotops._transformers.subclassing import is_overridden
+from torch import Tensor
 
 # Arguments that reach a decoder on their way to the loss, or that transformers' decoders ignore.
 _PASSING_THROUGH = ("num_items_in_batch", "cache_position", "token_type_ids")
@@ -223,7 +223,7 @@ def _run_layers(
 
 @functools.cache
 def _output_class(forward: Callable[..., Any]) -> Any:
-    """The class that a decoder's own `forward` builds, which its annotation does not always name."""
+    """The class that a decoder's own `forward` builds, which its annotation may not name."""
     forward = inspect.unwrap(forward)
     (name,) = (name for name in forward.__code__.co_names if name.endswith("OutputWithPast"))
     return forward.__globals__[name]

@@ -6,10 +6,9 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
+import torch
 from hotops._transformers.cache import Past
 from hotops._transformers.choosing import Chooser
 from hotops._transformers.decoding import FastLoop, Head
@@ -28,6 +27,7 @@ from hotops._transformers.reading import Decoder, any_weight, read_decoder, read
 from hotops._transformers.rules import Choice, Stop, read_choice, read_stop
 from hotops._transformers.subclassing import is_overridden
 from hotops._transformers.transcript import Transcript
+from torch import Tensor
 
 # How many steps the device may be ahead of the host, and so how many it may run past the end.
 LAG = {"cpu": 0, "cuda": 3}
@@ -184,6 +184,7 @@ def _generate(
         past.shrink()
     if streamer is not None:
         streamer.end()
+    sequences: Any = transcript.sequences()
     if settings.return_dict_in_generate:
-        return GenerateDecoderOnlyOutput(sequences=transcript.sequences(), **{CACHE: cache})
-    return transcript.sequences()
+        return GenerateDecoderOnlyOutput(sequences=sequences, **{CACHE: cache})
+    return sequences

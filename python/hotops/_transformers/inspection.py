@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor, nn
-
 from hotops._transformers.subclassing import original_class
+from torch import Tensor, nn
 
 ACTIVATIONS = {
     "SiLU": "silu",

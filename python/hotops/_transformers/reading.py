@@ -7,8 +7,6 @@ moved, cast, loaded into or wrapped. Modules are `Any` here: each family has cla
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-
 from hotops._layers import (
     MLP,
     Attention,
@@ -23,9 +21,9 @@ from hotops._transformers.fallback import UnsupportedError
 from hotops._transformers.families import Family, family_of
 from hotops._transformers.inspection import ACTIVATIONS, obstacles
 from hotops._transformers.rope import Rope
+from torch import Tensor
 
 _STANDARD_ATTENTION = (None, "eager", "sdpa", "flex_attention")
-_MAX_HEAD_SIZE = 512
 
 
 class Decoder(NamedTuple):
@@ -81,6 +79,11 @@ def _check_config(config: Any, training: bool) -> None:
         raise UnsupportedError("training mode adds dropout or router noise")
 
 
+def _check_limit(what: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise UnsupportedError(f"{what} is {size}, over the kernels' limit of {limit}")
+
+
 def _norm(module: Any, family: Family) -> Norm:
     eps = module.eps if family.norm_offset else module.variance_epsilon
     return Norm(module.weight, eps, family.norm_offset)
@@ -91,8 +94,7 @@ def _mixer(layer: Any, family: Family, window: int | None) -> Attention | DeltaN
     if "linear_attn" in layer._modules:
         return _delta_net(layer.linear_attn, norm)
     module = layer.self_attn
-    if module.head_dim > _MAX_HEAD_SIZE:
-        raise UnsupportedError(f"heads are {module.head_dim} wide, over {_MAX_HEAD_SIZE}")
+    _check_limit("the head size", module.head_dim, 512)
     qkv = read_projection(module.q_proj, module.k_proj, module.v_proj)
     # Counted from the weights, which stay right when heads are pruned.
     query_heads, kv_heads, _ = (weight.shape[0] // module.head_dim for weight in qkv.weights)
@@ -118,6 +120,8 @@ def _mixer(layer: Any, family: Family, window: int | None) -> Attention | DeltaN
 def _delta_net(module: Any, norm: Norm) -> DeltaNet:
     if module.activation not in ("silu", "swish"):
         raise UnsupportedError(f"the delta net's activation is {module.activation}, not SiLU")
+    _check_limit("the delta net's head size", max(module.head_k_dim, module.head_v_dim), 256)
+    _check_limit("the convolution's width", module.conv_kernel_size, 8)
     return DeltaNet(
         norm,
         read_projection(module.in_proj_qkv, module.in_proj_z, module.in_proj_b, module.in_proj_a),
@@ -149,6 +153,7 @@ def _mixture(module: Any, norm: Norm) -> MixtureOfExperts:
     router, experts = module.gate, module.experts
     if _activation(experts) != "silu":
         raise UnsupportedError(f"the experts' activation is {_activation(experts)}, not SiLU")
+    _check_limit("the number of experts", router.num_experts, 2048)
     router_weights = [router.weight]
     shared_expert = None
     if (shared := module._modules.get("shared_expert")) is not None:

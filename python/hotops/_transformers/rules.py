@@ -6,22 +6,22 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-from torch import Tensor
-from transformers import generation
+from transformers.generation import logits_process, stopping_criteria
 
+import torch
 from hotops._transformers.fallback import UnsupportedError
+from torch import Tensor
 
 # The processors that the fast loop has, in the order in which it applies them.
 _PROCESSORS = (
-    generation.RepetitionPenaltyLogitsProcessor,
-    generation.MinLengthLogitsProcessor,
-    generation.MinNewTokensLengthLogitsProcessor,
-    generation.SuppressTokensLogitsProcessor,
-    generation.TemperatureLogitsWarper,
-    generation.TopKLogitsWarper,
-    generation.TopPLogitsWarper,
-    generation.MinPLogitsWarper,
+    logits_process.RepetitionPenaltyLogitsProcessor,
+    logits_process.MinLengthLogitsProcessor,
+    logits_process.MinNewTokensLengthLogitsProcessor,
+    logits_process.SuppressTokensLogitsProcessor,
+    logits_process.TemperatureLogitsWarper,
+    logits_process.TopKLogitsWarper,
+    logits_process.TopPLogitsWarper,
+    logits_process.MinPLogitsWarper,
 )
 
 
@@ -63,26 +63,26 @@ def read_choice(processors: Any, do_sample: bool, prompt_length: int) -> Choice:
         if type(processor) not in expected or not is_usual:
             raise UnsupportedError(f"of the logits processor {type(processor).__name__}")
         match processor:
-            case generation.RepetitionPenaltyLogitsProcessor():
+            case logits_process.RepetitionPenaltyLogitsProcessor():
                 choice.repetition_penalty = processor.penalty
                 if processor.prompt_ignore_length is not None:
                     choice.penalised_from = processor.prompt_ignore_length
-            case generation.MinLengthLogitsProcessor():
+            case logits_process.MinLengthLogitsProcessor():
                 choice.ban(processor.eos_token_id, processor.min_length - prompt_length)
-            case generation.MinNewTokensLengthLogitsProcessor():
+            case logits_process.MinNewTokensLengthLogitsProcessor():
                 length = processor.prompt_length_to_skip + processor.min_new_tokens
                 choice.ban(processor.eos_token_id, length - prompt_length)
-            case generation.SuppressTokensLogitsProcessor():
+            case logits_process.SuppressTokensLogitsProcessor():
                 choice.ban(processor.suppress_tokens, sys.maxsize)
-            case generation.TemperatureLogitsWarper():
+            case logits_process.TemperatureLogitsWarper():
                 choice.temperature = processor.temperature
-            case generation.TopKLogitsWarper():
+            case logits_process.TopKLogitsWarper():
                 choice.top_k = processor.top_k
-            case generation.TopPLogitsWarper() if processor.top_p == 0:
+            case logits_process.TopPLogitsWarper() if processor.top_p == 0:
                 choice.top_k = 1
-            case generation.TopPLogitsWarper():
+            case logits_process.TopPLogitsWarper():
                 choice.top_p = processor.top_p
-            case generation.MinPLogitsWarper():
+            case logits_process.MinPLogitsWarper():
                 choice.min_p = processor.min_p
     if torch.as_tensor(choice.penalised_from).max() > prompt_length:
         raise UnsupportedError("the repetition penalty ignores more than the prompt")
@@ -94,14 +94,14 @@ def read_choice(processors: Any, do_sample: bool, prompt_length: int) -> Choice:
 def read_stop(criteria: Any, pad_token: Any, prompt_length: int) -> Stop:
     stop = Stop()
     for criterion in criteria:
-        if type(criterion) is generation.MaxLengthCriteria:
+        if type(criterion) is stopping_criteria.MaxLengthCriteria:
             stop.max_new_tokens = min(stop.max_new_tokens, criterion.max_length - prompt_length)
-        elif type(criterion) is generation.MaxTimeCriteria:
+        elif type(criterion) is stopping_criteria.MaxTimeCriteria:
             stop.deadline = min(stop.deadline, criterion.initial_timestamp + criterion.max_time)
-        elif type(criterion) is generation.EosTokenCriteria and pad_token is not None:
+        elif type(criterion) is stopping_criteria.EosTokenCriteria and pad_token is not None:
             stop.eos_tokens.update(criterion.eos_token_id.flatten().tolist())
             stop.pad_token = int(pad_token)
-        elif type(criterion) is generation.StopStringCriteria:
+        elif type(criterion) is stopping_criteria.StopStringCriteria:
             stop.strings.append(criterion)
         else:
             raise UnsupportedError(f"of the stopping criterion {type(criterion).__name__}")

@@ -9,16 +9,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
-
 from hotops._transformers.fallback import announce_compilation
+from torch import nn
 
 # A method's name, and what runs instead: `override(module, original_method, *args, **kwargs)`.
 Overrides = tuple[tuple[str, Callable[..., Any]], ...]
 
 
 def override(module: nn.Module, **overrides: Callable[..., Any]) -> None:
-    module.__class__ = _subclass(original_class(module), tuple(overrides.items()))
+    original: Any = original_class(module)
+    module.__class__ = _subclass(original, tuple(overrides.items()))
 
 
 def restore(module: nn.Module) -> None:
@@ -36,7 +36,7 @@ def original_class(module: nn.Module) -> type[nn.Module]:
 
 
 @functools.cache
-def _subclass(original: type[nn.Module], overrides: Overrides) -> type[nn.Module]:
+def _subclass(original: Any, overrides: Overrides) -> type[nn.Module]:
     def reduce(module: Any, protocol: int) -> tuple[Any, ...]:
         return _new_instance, (original, overrides), module.__getstate__()
 
@@ -46,7 +46,7 @@ def _subclass(original: type[nn.Module], overrides: Overrides) -> type[nn.Module
     return type(original.__name__, (original,), {**members, **identity, "__reduce_ex__": reduce})
 
 
-def _new_instance(original: type[nn.Module], overrides: Overrides) -> nn.Module:
+def _new_instance(original: Any, overrides: Overrides) -> nn.Module:
     """Pickled models name this function, so it keeps its name and place."""
     return object.__new__(_subclass(original, overrides))
 

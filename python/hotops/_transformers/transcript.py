@@ -4,9 +4,8 @@ from collections import deque
 from typing import Any
 
 import torch
-from torch import Tensor
-
 from hotops._transformers.rules import Stop
+from torch import Tensor
 
 
 class Transcript:
@@ -25,7 +24,8 @@ class Transcript:
         self._in_flight: deque[tuple[Tensor, torch.cuda.Event | None]] = deque()
         is_gpu = device.type == "cuda"
         ring = torch.empty(lag + 1, len(prompt), dtype=torch.int64, device="cpu", pin_memory=is_gpu)
-        self._idle = deque((row, torch.cuda.Event() if is_gpu else None) for row in ring)
+        events = [torch.cuda.Event() if is_gpu else None for _ in ring]  # type: ignore[no-untyped-call]
+        self._idle = deque(zip(ring, events, strict=True))
 
     def __len__(self) -> int:
         return len(self._steps)
