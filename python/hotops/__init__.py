@@ -1,55 +1,26 @@
 """Fused C++ and CUDA kernels for the hot path of LLM inference."""
 
-from hotops import reference
-from hotops._ops.activation import gelu_and_mul, silu_and_mul
-from hotops._ops.attention import flash_attn_with_block_tables, paged_attention
-from hotops._ops.cache import copy_blocks, reshape_and_cache
-from hotops._ops.delta_net import causal_conv1d, fused_delta_net, gated_delta_rule
-from hotops._ops.linear import fused_linear, linear
-from hotops._ops.moe import (
-    SharedExpert,
-    fused_experts,
-    fused_moe,
-    moe_compute_token_index,
-    moe_expand_input,
-    moe_group_gemm,
-    moe_output_reduce_sum,
-    topk_softmax,
-)
-from hotops._ops.norm import fused_add_rms_norm, rms_norm
-from hotops._ops.rope import rope_and_cache, rotary_embedding
-from hotops._ops.sampling import sample
-from hotops._transformers import PatchReport, patch, unpatch
+import os as _os
+import sys as _sys
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "PatchReport",
-    "SharedExpert",
-    "causal_conv1d",
-    "copy_blocks",
-    "flash_attn_with_block_tables",
-    "fused_add_rms_norm",
-    "fused_delta_net",
-    "fused_experts",
-    "fused_linear",
-    "fused_moe",
-    "gated_delta_rule",
-    "gelu_and_mul",
-    "linear",
-    "moe_compute_token_index",
-    "moe_expand_input",
-    "moe_group_gemm",
-    "moe_output_reduce_sum",
-    "paged_attention",
-    "patch",
-    "reference",
-    "reshape_and_cache",
-    "rms_norm",
-    "rope_and_cache",
-    "rotary_embedding",
-    "sample",
-    "silu_and_mul",
-    "topk_softmax",
-    "unpatch",
-]
+
+def _is_the_command() -> bool:
+    program, *arguments = _sys.argv or [""]
+    if program == "-m":  # Python is still looking for the module that follows this flag.
+        program = _sys.orig_argv[-len(arguments) - 1]
+    return _os.path.basename(program) == "hotops"
+
+
+if _TYPE_CHECKING or not _is_the_command():
+    from hotops._public import *  # noqa: F403
+    from hotops._public import __all__ as __all__
+else:
+    # `hotops --help` must not wait for torch, and `hotops doctor` must outlive a broken library.
+    def __getattr__(name: str) -> object:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(_import_module("hotops._public"), name)

@@ -1,0 +1,41 @@
+"""The `hotops` command. Each subcommand is a module here, and imports torch only once it runs.
+
+A subcommand reports a user's mistake by raising one of `MISTAKES`.
+"""
+
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from hotops import __version__
+
+# Typer exports no name for the base of its usage errors.
+UsageError = typer.BadParameter.__mro__[1]
+MISTAKES = (ValueError, OSError, ImportError)
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.callback(invoke_without_command=True)
+def _options(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Fused C++ and CUDA kernels for the hot path of LLM inference."""
+    if version or context.invoked_subcommand is None:
+        typer.echo(__version__ if version else context.get_help())
+        raise typer.Exit
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs the command and returns its exit status."""
+    try:
+        return app(arguments, prog_name="hotops", standalone_mode=False) or 0
+    except Exception as error:
+        if not isinstance(error, (UsageError, *MISTAKES)):
+            raise
+        message = getattr(error, "format_message", error.__str__)()
+        print("hotops:", *message.split(), file=sys.stderr)
+        return 2

@@ -1,0 +1,37 @@
+"""How subcommands print: reports go to stdout, progress to stderr."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Annotated
+
+import typer
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+
+_UNLIMITED_WIDTH = 1000
+
+
+def print_json(report: object) -> None:
+    print(json.dumps(report, indent=2))
+
+
+def print_progress(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def print_table(
+    columns: Sequence[str], rows: Iterable[Sequence[str]], *, numeric: Sequence[str] = ()
+) -> None:
+    """Prints plain text cells; the `numeric` columns are aligned right."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for name in columns:
+        table.add_column(name, justify="right" if name in numeric else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    width = None if sys.stdout.isatty() else _UNLIMITED_WIDTH
+    Console(width=width, markup=False, emoji=False, highlight=False).print(table)

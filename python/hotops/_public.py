@@ -1,0 +1,53 @@
+"""What `import hotops` gives."""
+
+import hotops.reference as reference
+from hotops._ops.activation import gelu_and_mul, silu_and_mul
+from hotops._ops.attention import flash_attn_with_block_tables, paged_attention
+from hotops._ops.cache import copy_blocks, reshape_and_cache
+from hotops._ops.delta_net import causal_conv1d, fused_delta_net, gated_delta_rule
+from hotops._ops.linear import fused_linear, linear
+from hotops._ops.moe import (
+    SharedExpert,
+    fused_experts,
+    fused_moe,
+    moe_compute_token_index,
+    moe_expand_input,
+    moe_group_gemm,
+    moe_output_reduce_sum,
+    topk_softmax,
+)
+from hotops._ops.norm import fused_add_rms_norm, rms_norm
+from hotops._ops.rope import rope_and_cache, rotary_embedding
+from hotops._ops.sampling import sample
+from hotops._transformers import PatchReport, patch, unpatch
+
+__all__ = [
+    "PatchReport",
+    "SharedExpert",
+    "causal_conv1d",
+    "copy_blocks",
+    "flash_attn_with_block_tables",
+    "fused_add_rms_norm",
+    "fused_delta_net",
+    "fused_experts",
+    "fused_linear",
+    "fused_moe",
+    "gated_delta_rule",
+    "gelu_and_mul",
+    "linear",
+    "moe_compute_token_index",
+    "moe_expand_input",
+    "moe_group_gemm",
+    "moe_output_reduce_sum",
+    "paged_attention",
+    "patch",
+    "reference",
+    "reshape_and_cache",
+    "rms_norm",
+    "rope_and_cache",
+    "rotary_embedding",
+    "sample",
+    "silu_and_mul",
+    "topk_softmax",
+    "unpatch",
+]
