@@ -24,7 +24,7 @@ struct Sequences {
     return index < 0 || index == pad_slot || index >= slot_count ? -1 : index;
   }
 
-  // If not, its state starts from zeros, and is so written even if it has no tokens.
+  // If not, its state starts from zeros. A sequence without tokens changes no state.
   HOTOPS_INLINE bool resumes(int64_t s) const {
     return !has_state || *has_state.at<uint8_t>(s) != 0;
   }

@@ -1,6 +1,8 @@
 // The convolution and the fused decode step.
 #pragma once
 
+#include <algorithm>
+
 #include "core/policy.h"
 
 namespace hotops {
@@ -22,12 +24,12 @@ struct ConvShape {
 };
 
 struct ConvPolicy : Policy {
-  static constexpr int kMaxThreads = 256;
+  static constexpr int kThreads = 128;
+  static constexpr int kResidentBlocks = 3;
   static constexpr int kPackedTaps = 4;  // with more, a pack's window outgrows the registers
 
   int pack = 1;
-  int tokens =
-      0;  // that a thread walks through; at least kMaxTaps, so only a first tile reads state
+  int tokens = 0;  // a tile; at least kMaxTaps, so that only a first tile reads state
 
   std::string describe() const { return fields("pack", pack, "tokens", tokens); }
 };
@@ -36,10 +38,17 @@ inline std::vector<ConvPolicy> candidates(const Hardware& hardware, const ConvSh
   const bool packs = shape.aligned && shape.taps <= ConvPolicy::kPackedTaps;
   const int pack = pack_length(hardware, shape.dtype, packs);
   std::vector<ConvPolicy> policies;
-  for (const int tokens : {32, 16, 64}) {
-    policies.push_back(
-        {{GpuTier::portable, 128, 128, 0, "a sliding window in registers"}, pack, tokens});
+  for (const int tokens : {64, 32, 16, 8}) {
+    const char* why = "a sliding window in registers";
+    policies.push_back({{GpuTier::portable, ConvPolicy::kThreads, 168, 0, why}, pack, tokens});
   }
+  // Long tiles spread the cost of the weights; the longest that still fills the card comes first.
+  const int64_t threads = hardware.sms * ConvPolicy::kResidentBlocks * ConvPolicy::kThreads;
+  const auto fills = [&](const ConvPolicy& policy) {
+    return shape.tokens / policy.tokens * (shape.channels / pack) >= 2 * threads;
+  };
+  const auto best = std::find_if(policies.begin(), policies.end() - 1, fills);
+  std::rotate(policies.begin(), best, best + 1);
   return policies;
 }
 
