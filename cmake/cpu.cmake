@@ -10,11 +10,9 @@ function(add_instruction_set isa)
 endfunction()
 
 # Oldest first: of an inline function that several objects hold, the linker keeps the first copy.
-if(cpu_sources)
 add_instruction_set(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)
   add_instruction_set(avx2 ${avx2})
   add_instruction_set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16)
-endif()
 endif()

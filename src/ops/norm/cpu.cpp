@@ -1,0 +1,34 @@
+#include "ops/norm/cpu.h"
+
+#include "cpu/threads.h"
+
+namespace hotops::HOTOPS_ISA {
+namespace {
+
+template <class T>
+void norm_row(const NormProblem& p, int64_t row) {
+  const T* x = p.x.at<T>(row);
+  if (p.residual) {
+    T* sum = p.residual.at<T>(row);
+    for_each_vector(p.width, [=](int64_t i, auto count) {
+      store(sum + i, load(sum + i, count) + load(x + i, count), count);
+    });
+    x = sum;
+  }
+  const auto is_zero = [](T value) { return to_float(value) == 0; };
+  const bool gated = p.gate && !(p.keeps_zero_rows && std::all_of(x, x + p.width, is_zero));
+  normalize_row(p.out.at<T>(row), x, p.width, p.factor, gated ? p.gate.at<T>(row) : nullptr);
+}
+
+void run(Call& call, const NormProblem& p) {
+  share_evenly(call, p.rows, 2 * p.rows * p.width, [&](int64_t begin, int64_t end) {
+    with_float_type(p.dtype, [&](auto type) {
+      for (int64_t row = begin; row < end; ++row) norm_row<decltype(type)>(p, row);
+    });
+  });
+}
+
+HOTOPS_PROVIDE(norm_kernel, CpuIsa::HOTOPS_ISA, run);
+
+}  // namespace
+}  // namespace hotops::HOTOPS_ISA
