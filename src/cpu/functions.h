@@ -38,8 +38,9 @@ HOTOPS_INLINE Floats tanh(Floats x) {
 HOTOPS_INLINE Floats erfc(Floats x) {
   // A least-squares fit of log(erfc(|x|) / t) + x^2, for |x| up to 10.
   const Floats t = 1.F / (1.F + 0.5F * abs(x));
-  const Floats fit = polynomial(t, 0.0800564443F, -0.562047996F, 1.48908688F, -1.79754856F,
-                                0.8628827F, -0.240359338F, 0.440265723F, 0.992849649F, -1.26518567F);
+  const Floats fit =
+      polynomial(t, 0.0800564443F, -0.562047996F, 1.48908688F, -1.79754856F, 0.8628827F,
+                 -0.240359338F, 0.440265723F, 0.992849649F, -1.26518567F);
   const Floats tail = t * exp(fit - x * x);
   return x < 0.F ? 2.F - tail : tail;
 }

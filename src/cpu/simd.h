@@ -261,6 +261,25 @@ HOTOPS_INLINE float sum_of_squares(const T* x, int64_t length) {
   return sum_of(sums[0] + sums[1]);
 }
 
+// NaN counts as -inf.
+template <class T>
+HOTOPS_INLINE float max_in(const T* x, int64_t length) {
+  Floats peaks = broadcast(-kInfinity);
+  for_each_vector(length, [&](int64_t i, auto count) {
+    peaks = lane_numbers() < static_cast<int>(count) ? max(peaks, load(x + i, count)) : peaks;
+  });
+  return max_of(peaks);
+}
+
+// The first place that holds `value`, or `length`.
+template <class T>
+HOTOPS_INLINE int64_t index_of(float value, const T* x, int64_t length) {
+  int64_t i = 0;
+  while (i + kLanes <= length && bits_of(load(x + i) == value) == 0) i += kLanes;
+  while (i < length && to_float(x[i]) != value) ++i;
+  return i;
+}
+
 template <class T>
 HOTOPS_INLINE void prefetch(const T* from, int64_t length) {
   for (int64_t i = 0; i < length; i += kCacheLine / sizeof(T)) __builtin_prefetch(from + i);

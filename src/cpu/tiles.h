@@ -117,8 +117,8 @@ struct PanelRow {
   Floats vectors[kPanelVectors];
 };
 
-// Calls finish(r, v, sum), where sum adds a[r * row_stride + k * depth_stride] * panel[k].vectors[v]
-// over k. With `Pairs`, the bits of each float are two BFloat16.
+// Calls finish(r, v, sum), where sum adds a[r * row_stride + k * depth_stride] *
+// panel[k].vectors[v] over k. With `Pairs`, the bits of each float are two BFloat16.
 template <bool Pairs = false, class Finish>
 HOTOPS_INLINE void panel_tile(const float* a, int64_t row_stride, int64_t depth_stride,
                               const PanelRow* panel, int64_t depth, Finish finish) {

@@ -116,7 +116,8 @@ class BlockAttention {
                  [&](int r, int v, Floats sum) { scores[j + r].vectors[v] = sum; });
     }
     PanelRow shrink;
-    for (int v = 0; v < kPanelVectors; ++v) shrink.vectors[v] = weigh(panel, v, first, keys, scores);
+    for (int v = 0; v < kPanelVectors; ++v)
+      shrink.vectors[v] = weigh(panel, v, first, keys, scores);
     for (int column = 0; column < p_.head_size; column += kTileRows) {
       PanelRow* sums = panel.sums + column;
       panel_tile(values_ + column, 1, width_, scores, keys, [&](int r, int v, Floats sum) {

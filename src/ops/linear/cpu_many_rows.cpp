@@ -74,7 +74,8 @@ class Multiplier {
           wave.clear();
           panels = 0;
         }
-        wave.push_back({&group.weights, group.first_row + row, rows, packed + panels * panel_length_});
+        wave.push_back(
+            {&group.weights, group.first_row + row, rows, packed + panels * panel_length_});
         panels += wave.back().panels();
       }
     }
@@ -109,8 +110,9 @@ class Multiplier {
     for (int r = 0; r < block.rows_of(panel); ++r) {
       rows[r] = p_.template input<T>(block.first_row + panel * kPanelWidth + r);
     }
-    pack_panel(block.packed + panel * panel_length_, block.rows_of(panel), steps_,
-               [&](int r, int64_t k, auto count) { return load_steps(rows[r], p_.depth, k, count); });
+    pack_panel(
+        block.packed + panel * panel_length_, block.rows_of(panel), steps_,
+        [&](int r, int64_t k, auto count) { return load_steps(rows[r], p_.depth, k, count); });
   }
 
   void multiply(const Block& block, const Strip<T>& strip, WorkerMemory& memory) const {
@@ -125,7 +127,8 @@ class Multiplier {
           for_each_vector(steps, [&, depth = p_.depth](int64_t k, auto count) {
             store(memory.weights[r] + k, load_steps(row, depth, first + k, count));
           });
-          prefetch(strip.rows()[i + kTileRows + r] + first * kStepLength<T>, steps * kStepLength<T>);
+          prefetch(strip.rows()[i + kTileRows + r] + first * kStepLength<T>,
+                   steps * kStepLength<T>);
         }
         for (int panel = 0; panel < block.panels(); ++panel) {
           PanelRow* sums = memory.sums[panel] + i;

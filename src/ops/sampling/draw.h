@@ -30,11 +30,14 @@ class GumbelNoise {
   HOTOPS_INLINE GumbelNoise(uint64_t seed, uint64_t offset)
       : key_(mix(seed ^ mix(offset + kStep))) {}
 
-  HOTOPS_INLINE float operator()(int token) const {
+  HOTOPS_INLINE float operator()(int token) const { return -logf(-log1pf(-uniform(token))); }
+
+  // The noise is at most -log of this, which is cheap enough to rule most tokens out.
+  HOTOPS_INLINE float uniform(int token) const {
     const auto bits = static_cast<uint32_t>(mix(key_ + (token + uint64_t{1}) * kStep) >> 32);
-    // Winners have small u, where a float is finest, so even very unlikely tokens get their share.
-    const float u = fminf((static_cast<float>(bits) + 0.5F) * 0x1p-32F, 1 - 0x1p-24F);
-    return -logf(-log1pf(-u));
+    // Winners draw small ones, where a float is finest, so even very unlikely tokens get their
+    // share.
+    return fminf((static_cast<float>(bits) + 0.5F) * 0x1p-32F, 1 - 0x1p-24F);
   }
 
  private:
