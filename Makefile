@@ -7,6 +7,8 @@ PYTEST_ARGS = -n auto --maxprocesses 8
 # The prompt reaches the program as it was typed, through the environment.
 override export PROMPT := $(value PROMPT)
 export PATH := $(abspath $(VENV))/bin:$(PATH)
+# The build needs only this package's headers, so it is kept apart, without its dependencies.
+export CUTLASS_DIR := $(abspath $(VENV))/cutlass
 
 BIN = $(VENV)/bin
 # Without isolation the build uses this environment's torch, which is then downloaded only once.
@@ -32,7 +34,8 @@ $(VENV)/.build-tools: pyproject.toml
 	$(BIN)/pip install --quiet tomli cmake ninja
 	$(BIN)/python -c 'import tomli; project = tomli.load(open("pyproject.toml", "rb")); \
 		print(*project["build-system"]["requires"], sep="\n")' > $@.txt
-	$(BIN)/pip install --requirement $@.txt
+	grep -v cutlass $@.txt | $(BIN)/pip install --requirement /dev/stdin
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(CUTLASS_DIR) "$$(grep cutlass $@.txt)"
 	mv $@.txt $@
 
 $(INSTALLED): $(VENV)/.build-tools $(SOURCES)

@@ -55,6 +55,17 @@ list(FILTER sm80_archs EXCLUDE REGEX "^[1-7][0-9]$")
 
 add_tier(portable "${portable_sources}" "${archs}")
 add_tier(sm80 "${sm80_sources}" "${sm80_archs}")
-if(90 IN_LIST archs)
+if(90 IN_LIST archs AND sm90_sources)
+  # Only the headers of the nvidia-cutlass package are used, and none of its Python.
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  execute_process(COMMAND ${Python_EXECUTABLE} -c "import sys; print(*sys.path, sep=';', end='')"
+                  OUTPUT_VARIABLE python_path COMMAND_ERROR_IS_FATAL ANY)
+  find_path(CUTLASS_INCLUDE_DIR cute/config.hpp HINTS ENV CUTLASS_DIR ${python_path}
+            PATH_SUFFIXES cutlass_library/source/include include NO_CACHE)
+  if(NOT CUTLASS_INCLUDE_DIR)
+    message(FATAL_ERROR "The sm90 kernels need CUTLASS's headers: run `pip install nvidia-cutlass`, "
+                        "or set CUTLASS_DIR to a copy of CUTLASS")
+  endif()
   add_tier(sm90 "${sm90_sources}" 90a)
+  target_include_directories(hotops_sm90 SYSTEM PRIVATE ${CUTLASS_INCLUDE_DIR})
 endif()
