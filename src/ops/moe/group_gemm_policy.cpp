@@ -1,10 +1,41 @@
 #include "ops/moe/group_gemm_policy.h"
 
-namespace hotops {
+#include <algorithm>
 
-std::vector<GroupGemmPolicy> candidates(const Hardware& /*hardware*/,
-                                        const GroupGemmShape& /*shape*/) {
-  return {{{GpuTier::portable, 256, 128, 0, "tiles in shared memory"}, 64}};
+namespace hotops {
+namespace {
+
+// The lowest tile that holds a busier expert than most comes first, or else the highest.
+std::vector<int> best_first(const GroupGemmShape& shape, std::vector<int> rising_heights) {
+  const int64_t busy_rows = ceil_div(shape.rows * 5, greater(shape.experts, 1) * 4);
+  const auto best = std::lower_bound(rising_heights.begin(), rising_heights.end() - 1, busy_rows);
+  std::reverse(rising_heights.begin(), best + 1);
+  return rising_heights;
+}
+
+GroupGemmPolicy portable(int tile_rows) {
+  using Tile = PortableGroupTile;
+  const int shared_bytes = (tile_rows + kGroupTileWeightRows) * Tile::kStride * 4;
+  const char* why = "tiles of floats take any dtype and alignment";
+  return {{GpuTier::portable, Tile::kThreads, 128, shared_bytes, why}, tile_rows};
+}
+
+GroupGemmPolicy sm80(int tile_rows) {
+  using Tile = Sm80GroupTile;
+  const int shared_bytes = Tile::kStages * (tile_rows + kGroupTileWeightRows) * Tile::kDepth * 2;
+  const char* why = "tensor cores, on tiles as high as a busy expert";
+  return {{GpuTier::sm80, Tile::kThreads, 255, shared_bytes, why}, tile_rows};
+}
+
+}  // namespace
+
+std::vector<GroupGemmPolicy> candidates(const Hardware& /*hardware*/, const GroupGemmShape& shape) {
+  std::vector<GroupGemmPolicy> policies;
+  if (shape.aligned && size_of(shape.dtype) == 2) {
+    for (const int rows : best_first(shape, {32, 64, 128})) policies.push_back(sm80(rows));
+  }
+  for (const int rows : best_first(shape, {16, 64})) policies.push_back(portable(rows));
+  return policies;
 }
 
 }  // namespace hotops
