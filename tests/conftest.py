@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import emulator
 from harness.targets import DEVICES, available_targets
 
 settings.register_profile(
@@ -18,6 +19,33 @@ settings.load_profile("short")
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(2)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--emulate",
+        action="append",
+        default=[],
+        choices=emulator.TARGETS,
+        help="run only the GPU kernels' tests, on the emulator; may be repeated",
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "target" in metafunc.fixturenames:
+        emulated = [emulator.TARGETS[name] for name in metafunc.config.getoption("emulate")]
+        metafunc.parametrize("target", emulated or available_targets(), ids=str, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    def wanted(item):
+        needs_emulator = "emulated" in item.keywords
+        if not config.getoption("emulate"):
+            return not needs_emulator
+        return needs_emulator or ("target" in item.fixturenames and "large" not in item.keywords)
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
 
 
 def require_a_live_context(device):
@@ -38,7 +66,7 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(params=available_targets(), ids=str)
+@pytest.fixture
 def target(request):
     """Each instruction set and GPU tier of this machine, in force during the test."""
     require_a_live_context(request.param.device)

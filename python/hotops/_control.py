@@ -31,9 +31,9 @@ class Launch:
     candidates: list[str]
 
 
-def ask(name: str, *arguments: str | int | None) -> Any:
+def ask(name: str, *arguments: str | int | None, library: ctypes.CDLL = _core) -> Any:
     """Calls the core's `hotops_<name>` and returns its answer, or raises its error."""
-    function = getattr(_core, f"hotops_{name}")
+    function = getattr(library, f"hotops_{name}")
     function.restype = ctypes.c_char_p
     reply = function(*(os.fsencode(x) if isinstance(x, str) else x for x in arguments))
     answer = json.loads(os.fsdecode(reply))

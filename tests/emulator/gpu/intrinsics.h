@@ -1,0 +1,108 @@
+// Stands in for src/gpu/intrinsics.h, and for the parts of CUDA C++ that kernels use.
+#pragma once
+
+#include "core/kernel.h"
+#include "machine.h"
+
+#define HOTOPS_DEVICE inline
+#define __global__
+#define __host__
+#define __device__
+#define __forceinline__ inline
+#define __grid_constant__
+#define __launch_bounds__(...)
+
+// Kernels take their slots only while the emulator is switched on.
+#undef HOTOPS_PROVIDE
+#define HOTOPS_PROVIDE(kernel, target, function) \
+  [[maybe_unused]] static const bool provides_##kernel = emulator::offer(kernel, target, function)
+
+namespace hotops {
+
+using emulator::blockDim;
+using emulator::blockIdx;
+using emulator::gridDim;
+using emulator::threadIdx;
+using emulator::warpSize;
+
+template <class T>
+struct alignas(2 * sizeof(T)) Vector2 {
+  T x, y;
+};
+template <class T>
+struct alignas(4 * sizeof(T)) Vector4 {
+  T x, y, z, w;
+};
+using int2 = Vector2<int>;
+using int4 = Vector4<int>;
+using uint2 = Vector2<uint32_t>;
+using uint4 = Vector4<uint32_t>;
+using float2 = Vector2<float>;
+using float4 = Vector4<float>;
+
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+inline float __expf(float x) { return expf(x); }
+inline float __logf(float x) { return logf(x); }
+inline float __fdividef(float a, float b) { return a / b; }
+inline int __popc(uint32_t x) { return __builtin_popcount(x); }
+inline int __ffs(int x) { return __builtin_ffs(x); }
+inline int __clz(int x) { return x == 0 ? 32 : __builtin_clz(x); }
+
+// As in CUDA, a shuffle that names no width spans the whole warp.
+template <class T>
+T __shfl_sync(unsigned /*mask*/, T value, int from_lane, int width = warpSize,
+              emulator::Site site = {}) {
+  const int source = (threadIdx.x & -width) | (from_lane & (width - 1));
+  return bit_cast<T>(emulator::exchange(bit_cast<uint32_t>(value), source, width, site));
+}
+
+}  // namespace hotops
+
+namespace hotops::gpu {
+
+using emulator::Grid;
+using emulator::Site;
+
+inline void block_barrier(Site site = {}) { emulator::block_barrier(site); }
+
+template <class T>
+T* shared_memory() {
+  return static_cast<T*>(emulator::shared_base);
+}
+
+template <class T>
+T shuffle(T value, int from_lane, Site site = {}) {
+  return __shfl_sync(~0U, value, from_lane, kGroupLanes, site);
+}
+template <class T>
+T shuffle_xor(T value, int mask, Site site = {}) {
+  return shuffle(value, static_cast<int>(threadIdx.x) ^ mask, site);
+}
+inline uint32_t group_max(uint32_t value, Site site = {}) {
+  for (int mask = kGroupLanes / 2; mask > 0; mask /= 2) {
+    value = greater(value, shuffle_xor(value, mask, site));
+  }
+  return value;
+}
+
+inline int atomic_add(int* address, int value) { return (*address += value) - value; }
+
+template <class Word>
+Word load_once(const Word* address) {
+  return *address;
+}
+
+inline void await_previous_kernel() { emulator::awaited_previous_kernel = true; }
+
+inline void prefetch(const void* address, int bytes) { emulator::check_prefetch(address, bytes); }
+
+using emulator::cluster_arrive;
+using emulator::cluster_wait;
+
+template <class... Parameters>
+const char* start_kernel(const Call& call, void (*kernel)(Parameters...), const Grid& grid,
+                         const Parameters&... parameters) {
+  return emulator::run_grid(call.hardware(), grid, [&] { kernel(parameters...); });
+}
+
+}  // namespace hotops::gpu

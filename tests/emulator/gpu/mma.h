@@ -1,0 +1,39 @@
+// Stands in for src/gpu/mma.h.
+#pragma once
+
+#include <type_traits>
+
+#include "gpu/intrinsics.h"
+#include "tensor_core.h"
+
+namespace hotops::gpu {
+
+template <class T>
+void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, Site site = {}) {
+  emulator::Fragments mine{c, a, {b0, b1}};
+  emulator::together(emulator::multiply<T>, &mine, site);
+}
+
+inline void load_matrices(uint32_t (&m)[4], const void* row, Site site = {}) {
+  emulator::MatrixRow mine{m, row};
+  emulator::together(emulator::load_matrices<false>, &mine, site);
+}
+inline void load_matrices_transposed(uint32_t (&m)[4], const void* row, Site site = {}) {
+  emulator::MatrixRow mine{m, row};
+  emulator::together(emulator::load_matrices<true>, &mine, site);
+}
+
+inline void copy_async(void* to, const void* from, bool live) {
+  const uint4 bytes = live ? *static_cast<const uint4*>(from) : uint4{};
+  emulator::start_copy(to, &bytes);
+}
+using emulator::commit_copies;
+
+template <int Pending>
+void await_copies() {
+  emulator::await_copies(Pending);
+}
+
+inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
+
+}  // namespace hotops::gpu
