@@ -10,12 +10,14 @@ from typing import Annotated
 import typer
 
 from hotops import __version__
+from hotops._cli import bench
 
 # Typer exports no name for the base of its usage errors.
 UsageError = typer.BadParameter.__mro__[1]
 MISTAKES = (ValueError, OSError, ImportError)
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+app.add_typer(bench.app, name="bench")
 
 
 @app.callback(invoke_without_command=True)

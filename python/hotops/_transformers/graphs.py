@@ -36,13 +36,16 @@ class GraphRecorder:
     def run_and_record(self, step: Callable[[], None]) -> Callable[[], None]:
         """Runs `step` once, which warms its kernels up, and returns what runs it again."""
         stream = torch.cuda.current_stream()
-        self._stream.wait_stream(stream)
+        # Kernels stay in the green context of the stream that captured them, so the caller's is
+        # used; only the default stream cannot capture.
+        capturing = self._stream if stream == torch.cuda.default_stream() else stream
+        capturing.wait_stream(stream)
         try:
-            with torch.cuda.stream(self._stream):
+            with torch.cuda.stream(capturing):
                 step()
         finally:
-            stream.wait_stream(self._stream)
-        with torch.cuda.stream(self._stream):
+            stream.wait_stream(capturing)
+        with torch.cuda.stream(capturing):
             try:
                 return self._capture(step)
             except torch.OutOfMemoryError:

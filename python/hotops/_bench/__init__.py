@@ -1,0 +1,1 @@
+"""Benchmarks: ops and models, beside their peers and the limits of the device."""

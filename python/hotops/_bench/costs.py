@@ -1,0 +1,142 @@
+"""The least that a call of an op must read, write and compute, worked out from its arguments."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from hotops._bench.timing import Call
+
+Arguments = Mapping[str, Any]
+
+_RESULTS = ("out", "norm_out", "lse", "ids")
+_IN_PLACE = {
+    "fused_add_rms_norm": ("x", "residual"),
+    "rotary_embedding": ("query", "key"),
+    "rope_and_cache": ("query", "key", "value"),
+}
+# Of these, a call touches only the parts that its indices name.
+_INDEXED = ("key_cache", "value_cache", "cos_sin_cache", "w13", "w2", "state", "conv_state")
+
+
+@dataclass(frozen=True)
+class Cost:
+    read: int = 0
+    written: int = 0
+    flops: int = 0
+    experts: int = 0  # how many distinct ones are read
+
+    @property
+    def moved(self) -> int:
+        return self.read + self.written
+
+
+class _Interceptor(TorchFunctionMode):
+    def __init__(self, handle: Callable[[str, Arguments, Call], None]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._handle = handle
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if getattr(func, "namespace", None) != "hotops":
+            return func(*args, **(kwargs or {}))
+        names = [argument.name for argument in func._schema.arguments]
+        arguments = dict(zip(names, args, strict=True))
+        return self._handle(func.overloadpacket.__name__, arguments, lambda: func(*args))
+
+
+@contextmanager
+def intercepted(handle: Callable[[str, Arguments, Call], None]) -> Iterator[None]:
+    """Calls `handle(op, arguments, run)` in place of each native op."""
+    with _Interceptor(handle):
+        yield
+
+
+def cost_of_call(call: Call) -> Cost:
+    """The cost of the one op that `call` calls, which does not run."""
+    costs = []
+    with intercepted(lambda op, arguments, _: costs.append(cost_of(op, arguments))):
+        call()
+    (cost,) = costs
+    return cost
+
+
+def cost_of(op: str, arguments: Arguments) -> Cost:
+    """The cost of `torch.ops.hotops.<op>`. It waits for the device to read lengths and routing."""
+    sizes = {name: _bytes(value) for name, value in arguments.items() if name not in _INDEXED}
+    results = sum(sizes.pop(name, 0) for name in _RESULTS)
+    more = _BY_OP[op](arguments) if op in _BY_OP else Cost()
+    return Cost(
+        sum(sizes.values()) + more.read,
+        results + sum(sizes[name] for name in _IN_PLACE.get(op, ())) + more.written,
+        more.flops,
+        more.experts,
+    )
+
+
+def _bytes(value: object) -> int:
+    if isinstance(value, list):
+        return sum(map(_bytes, value))
+    return value.nbytes if isinstance(value, Tensor) else 0
+
+
+def _linear(arguments: Arguments) -> Cost:
+    weights = arguments.get("weights") or [arguments["weight"]]
+    return Cost(flops=2 * arguments["x"].numel() * sum(map(len, weights)))
+
+
+def _rope(arguments: Arguments) -> Cost:
+    return Cost(read=len(arguments["positions"]) * arguments["cos_sin_cache"][0].nbytes)
+
+
+def _attention(arguments: Arguments) -> Cost:
+    """Causal, with or without a window."""
+    lengths = arguments["seq_lens"].tolist()
+    starts = arguments.get("cu_seqlens_q")
+    counts = [1] * len(lengths) if starts is None else starts.diff().tolist()
+    window = max(lengths) if arguments["window_left"] < 0 else arguments["window_left"] + 1
+    keys = pairs = 0
+    for length, count in zip(lengths, counts, strict=True):
+        keys += min(length, window + count - 1)
+        pairs += sum(min(seen, window) for seen in range(length - count + 1, length + 1))
+    return Cost(
+        read=2 * keys * arguments["key_cache"][0, 0].nbytes,
+        flops=4 * pairs * arguments["query"][0].numel(),
+    )
+
+
+def _moe(arguments: Arguments) -> Cost:
+    ids = arguments["router_logits"].topk(arguments["topk"]).indices.flatten().tolist()
+    experts = len(set(ids))
+    weights = arguments["w13"][0].numel() + arguments["w2"][0].numel()
+    shared = arguments["shared_gate"]
+    shared_weights = 0 if shared is None else 3 * shared.numel()
+    return Cost(
+        read=experts * weights * arguments["w13"].itemsize,
+        flops=2 * (len(ids) * weights + len(arguments["x"]) * shared_weights),
+        experts=experts,
+    )
+
+
+def _delta_rule(arguments: Arguments) -> Cost:
+    states = [arguments[name][0] for name in ("state", "conv_state") if name in arguments]
+    size = len(arguments["slots"]) * _bytes(states)
+    # A token takes three products with the state: to recall, to update and to read out.
+    return Cost(size, size, 6 * len(arguments["out"]) * states[0].numel())
+
+
+_BY_OP = {
+    "linear": _linear,
+    "fused_linear": _linear,
+    "rotary_embedding": _rope,
+    "rope_and_cache": _rope,
+    "paged_attention": _attention,
+    "flash_attn_with_block_tables": _attention,
+    "fused_moe": _moe,
+    "gated_delta_rule": _delta_rule,
+    "fused_delta_net": _delta_rule,
+}

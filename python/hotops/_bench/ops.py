@@ -1,0 +1,68 @@
+"""Times ops beside their peers and their limits."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import torch
+
+from hotops import _control
+from hotops._bench import peers
+from hotops._bench.cases import Case
+from hotops._bench.costs import Arguments, cost_of_call
+from hotops._bench.machine import Ceilings, copy_us
+from hotops._bench.timing import Call, time_calls
+
+# A peer of many small kernels would take seconds to capture over all the inputs of a tiny case.
+_MAX_PEER_INPUTS = 200
+
+
+def bench_case(
+    case: Case,
+    device: torch.device,
+    dtype: torch.dtype,
+    ceilings: Ceilings,
+    peer_names: Sequence[str] = (),
+) -> dict[str, Any]:
+    """One row of the report. Whatever fails has an "error" in place of its "us"."""
+    row: dict[str, Any] = {"name": case.name, "op": case.op, "phase": case.phase, "peers": {}}
+    try:
+        inputs = case.inputs(device, dtype)
+    except torch.OutOfMemoryError:
+        return row | {"error": "its inputs do not fit in memory", "limit_us": None}
+    calls = [case.bind(arguments) for arguments in inputs]
+    cost = cost_of_call(calls[0])
+    row |= {"inputs": len(inputs), "cost": asdict(cost), "limit_us": None}
+    if case.rotates and case.is_elementwise:
+        row["limit_us"] = copy_us(cost.moved, device, len(inputs))
+    elif case.rotates:
+        row["limit_us"] = ceilings.limit_us(cost)
+
+    row |= attempt(partial(_time_ours, calls, device))
+    for name in peer_names:
+        if adapter := peers.adapter(name, case.op):
+            row["peers"][name] = attempt(partial(_time_peer, adapter, inputs, device))
+    return row
+
+
+def attempt(measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """One measurement that fails must not cost a long run all the others."""
+    try:
+        return measure()
+    except Exception as error:
+        return {"error": f"{type(error).__name__}: {error}".strip().splitlines()[0]}
+
+
+def _time_ours(calls: Sequence[Call], device: torch.device) -> dict[str, Any]:
+    with _control.trace() as launches:
+        calls[0]()
+    kernels = [{"kernel": x.kernel, "target": x.target, "policy": x.policy} for x in launches]
+    return {"us": time_calls(calls, device), "kernels": kernels}
+
+
+def _time_peer(
+    adapter: Callable[..., Call], inputs: Sequence[Arguments], device: torch.device
+) -> dict[str, Any]:
+    calls = [adapter(**arguments) for arguments in inputs[:_MAX_PEER_INPUTS]]
+    return {"us": time_calls(calls, device)}

@@ -1,0 +1,32 @@
+"""Other libraries' versions of the ops.
+
+A peer's module has a function for each op that it offers. That takes the op's keyword arguments,
+does what may be done ahead of time, and returns the call to time.
+"""
+
+from collections.abc import Callable
+from importlib import import_module
+from importlib.metadata import PackageNotFoundError, version
+from importlib.util import find_spec
+
+import torch
+
+from hotops._bench.timing import Call
+
+_DISTRIBUTIONS = {"torch": "torch", "flashinfer": "flashinfer-python", "vllm": "vllm"}
+
+
+def installed(device: torch.device) -> list[str]:
+    names = _DISTRIBUTIONS if device.type == "cuda" else ["torch"]
+    return [name for name in names if find_spec(name)]
+
+
+def version_of(peer: str) -> str:
+    try:
+        return version(_DISTRIBUTIONS[peer])
+    except PackageNotFoundError:  # A source tree on the path.
+        return "unknown"
+
+
+def adapter(peer: str, op: str) -> Callable[..., Call] | None:
+    return getattr(import_module(f"{__name__}.{peer}_ops"), op, None)

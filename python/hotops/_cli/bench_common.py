@@ -1,0 +1,56 @@
+"""What the benchmarks' commands share."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from hotops._cli.output import print_progress
+
+if TYPE_CHECKING:
+    import torch
+
+    from hotops._bench.machine import Ceilings
+
+REPORT_FORMAT = 1
+
+SmsOption = Annotated[
+    int | None, typer.Option(min=1, help="Run on this many of the GPU's SMs, in a green context.")
+]
+
+
+def begin_report(
+    kind: str, device: "torch.device", dtype: "torch.dtype", sms: int | None
+) -> tuple[dict[str, Any], "Ceilings"]:
+    """Describes the machine and measures its ceilings."""
+    from hotops._bench.machine import describe, measure_ceilings
+
+    report = {"format": REPORT_FORMAT, "kind": kind, **describe(device)}
+    print_progress(f"Measuring the ceilings of {report['device']}")
+    ceilings = measure_ceilings(device, dtype)
+    report |= {"dtype": str(dtype).removeprefix("torch."), "sms": sms, "ceilings": asdict(ceilings)}
+    return report, ceilings
+
+
+def print_heading(report: dict[str, Any]) -> None:
+    ceilings = report["ceilings"]
+    part = f", {report['sms']} SMs" if report["sms"] else ""
+    print(
+        f"{report['device']}{part}, {report['dtype']}: reads {figure(ceilings['read_gbps'])} GB/s, "
+        f"copies {figure(ceilings['copy_gbps'])} GB/s, "
+        f"multiplies at {figure(ceilings['matmul_tflops'])} TFLOP/s\n"
+    )
+
+
+def figure(value: float | None) -> str:
+    """At least three significant digits."""
+    if value is None:
+        return ""
+    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+
+
+def outcome(result: dict[str, Any] | None, key: str) -> str:
+    """A measurement's cell: blank where there is none."""
+    if result is None:
+        return ""
+    return "failed" if "error" in result else figure(result[key])

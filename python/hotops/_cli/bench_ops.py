@@ -1,0 +1,69 @@
+"""`hotops bench ops`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from hotops._cli.bench_common import SmsOption, begin_report, figure, outcome, print_heading
+from hotops._cli.options import DeviceOption, DType, DTypeOption, find_device
+from hotops._cli.output import JsonFlag, print_json, print_progress, print_table
+
+
+def bench_ops(
+    patterns: Annotated[
+        list[str] | None,
+        typer.Argument(help="Only these rows: decode, prefill, or part of a row's name."),
+    ] = None,
+    with_peers: Annotated[
+        bool, typer.Option("--peers/--no-peers", help="Also time torch, FlashInfer and vLLM.")
+    ] = True,
+    device: DeviceOption = None,
+    dtype: DTypeOption = DType.BFLOAT16,
+    sms: SmsOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Time each op beside the installed peers and its limit."""
+    from hotops._bench import peers
+    from hotops._bench.cases import find_cases
+    from hotops._bench.machine import confined
+    from hotops._bench.ops import bench_case
+
+    where = find_device(device)
+    cases = find_cases(where, patterns or ())
+    names = peers.installed(where) if with_peers else []
+    with confined(where, sms):
+        report, ceilings = begin_report("ops", where, dtype.in_torch(), sms)
+        report["versions"] |= {name: peers.version_of(name) for name in names}
+        report["rows"] = []
+        for number, case in enumerate(cases, 1):
+            row = bench_case(case, where, dtype.in_torch(), ceilings, names)
+            report["rows"].append(row)
+            result = row.get("error") or f"{figure(row['us'])} us"
+            print_progress(f"[{number}/{len(cases)}] {case.name}: {result}")
+    if as_json:
+        print_json(report)
+    else:
+        _print_report(report, names)
+    if any("error" in row for row in report["rows"]):
+        raise typer.Exit(1)
+
+
+def _print_report(report: dict[str, Any], peers: list[str]) -> None:
+    def cells(row: dict[str, Any]) -> list[str]:
+        limit, ours = row["limit_us"], row.get("us")
+        return [
+            row["name"],
+            outcome(row, "us"),
+            *(outcome(row["peers"].get(peer), "us") for peer in peers),
+            figure(limit),
+            f"{limit / ours:.0%}" if limit and ours else "",
+            " ".join(dict.fromkeys(kernel["target"] for kernel in row.get("kernels", ()))),
+        ]
+
+    print_heading(report)
+    figures = ["hotops", *peers, "limit", "of limit"]
+    print_table(["microseconds", *figures, "runs on"], map(cells, report["rows"]), numeric=figures)
+    for row in report["rows"]:
+        for name, result in {"hotops": row, **row["peers"]}.items():
+            if "error" in result:
+                print(f"{name} failed on {row['name']}: {result['error']}")
