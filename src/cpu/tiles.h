@@ -59,10 +59,11 @@ struct DotOperand<BFloat16> {
 };
 #endif
 
-// out[r * out_stride + c] = a[r] . b[c]. Meanwhile it asks memory for the four rows of `ahead`.
-template <int Rows, class T>
-HOTOPS_INLINE void dot_tile(float* out, int64_t out_stride, const T* const* a, const T* const* b,
-                            const T* const* ahead, int64_t depth) {
+// Calls finish(r, totals), where lane c of totals is a[r] . b[c]. Meanwhile it asks memory for the
+// four rows of `ahead`.
+template <int Rows, class T, class Finish>
+HOTOPS_INLINE void dot_tile(const T* const* a, const T* const* b, const T* const* ahead,
+                            int64_t depth, Finish finish) {
   using Operand = DotOperand<T>;
   Floats sums[Rows][kDotColumns] = {};
   const auto step = [&](auto read) __attribute__((always_inline)) {
@@ -93,10 +94,7 @@ HOTOPS_INLINE void dot_tile(float* out, int64_t out_stride, const T* const* a, c
   }
 
   HOTOPS_UNROLLED
-  for (int r = 0; r < Rows; ++r) {
-    const Floats totals = sums_of(sums[r]);
-    memcpy(out + r * out_stride, &totals, kDotColumns * sizeof(float));
-  }
+  for (int r = 0; r < Rows; ++r) finish(r, sums_of(sums[r]));
 }
 
 // Covers [first, end) with calls of body(row, rows), where `rows` is a compile-time power of two.

@@ -93,8 +93,9 @@ void attend_to_tile(const DecodeProblem& p, int64_t sequence, int first_head, co
   for (int h = 0; h < Heads; ++h) queries[h] = p.query.at<T>(sequence, first_head + h);
   float scores[Heads][kTileKeys];
   for (int j = 0; j < round_up(tile.count, kLanes); j += kDotColumns) {
-    dot_tile<Heads>(&scores[0][j], kTileKeys, queries, tile.keys + j, tile.keys + j + kTileKeys,
-                    p.head_size);
+    dot_tile<Heads>(
+        queries, tile.keys + j, tile.keys + j + kTileKeys, p.head_size,
+        [&](int h, Floats totals) { memcpy(&scores[h][j], &totals, kDotColumns * sizeof(float)); });
   }
   float shrink[Heads];
   for (int h = 0; h < Heads; ++h) {

@@ -42,45 +42,36 @@ constexpr int kFewRows = kPanelWidth * 3 / 4;
 void multiply_few_rows(Call& call, const Product& product, const std::vector<RowGroup>& groups);
 void multiply_many_rows(Call& call, const Product& product, const std::vector<RowGroup>& groups);
 
-constexpr int kStripRows = 96;  // whole tiles of either kind, and whole vectors even if halved
+constexpr int kStripColumns = 96;  // whole tiles of either kind, and whole vectors even if halved
 
-// A run of the result's columns, and the weight rows that give them: if gated, gates and then ups.
+// At most kStripColumns columns of the result, and how sums become their values.
 template <class T>
 class Strip {
  public:
-  static int most_columns(const Product& p) { return p.gated() ? kStripRows / 2 : kStripRows; }
-
-  Strip(const Product& p, const StackedWeights& weights, int64_t first_column, int64_t end_column)
+  Strip(const Product& p, const StackedWeights& weights, int64_t first_column, int64_t columns)
       : p_(p),
         first_column_(first_column),
-        columns_(static_cast<int>(lesser(end_column - first_column, most_columns(p)))),
+        columns_(columns),
         biased_(weights.parts[0].bias != nullptr) {
-    const auto weight_row = [&](int i) {
-      if (i >= size()) return lesser(first_column + columns_ + i - size(), p.columns - 1);
-      return first_column + (i < columns_ ? i : i - columns_ + p.columns);
-    };
-    for (int i = 0; i < size() + kSpareRows; ++i) rows_[i] = weights.row<T>(weight_row(i));
-    for (int i = 0; biased_ && i < size(); ++i) bias_[i] = weights.bias<T>(weight_row(i));
+    for (int64_t i = 0; biased_ && i < columns; ++i) {
+      bias_[i] = weights.bias<T>(first_column + i);
+      if (p.gated()) up_bias_[i] = weights.bias<T>(p.columns + first_column + i);
+    }
   }
 
-  int size() const { return p_.gated() ? 2 * columns_ : columns_; }
-
-  // Past size() come the next strip's rows, to fill the last tile and to prefetch.
-  const T* const* rows() const { return rows_; }
-
-  // Writes one row of the result, given its product with each weight row.
-  void finish(int64_t row, const float* sums) const {
+  // `up_sums` are those of the second half of the weight rows, if the product is gated.
+  void write(int64_t row, const float* sums, const float* up_sums) const {
     T* out = p_.out.template at<T>(row) + first_column_;
     const T* residual = p_.residual ? p_.residual.template at<T>(row) + first_column_ : nullptr;
     for_each_vector(columns_, [&](int64_t i, auto count) {
-      const auto projected = [&](int64_t at) {
-        const Floats sum = load(sums + at, count);
-        return biased_ ? sum + load(bias_ + at, count) : sum;
+      const auto projected = [&](const float* from, const float* bias) {
+        const Floats sum = load(from + i, count);
+        return biased_ ? sum + load(bias + i, count) : sum;
       };
-      Floats y = projected(i);
+      Floats y = projected(sums, bias_);
       if (p_.gated()) {
-        y = activate_and_multiply<T>(p_.activation, rounded<T>(y),
-                                     rounded<T>(projected(columns_ + i)));
+        const Floats up = projected(up_sums, up_bias_);
+        y = activate_and_multiply<T>(p_.activation, rounded<T>(y), rounded<T>(up));
       } else if (residual != nullptr) {
         y = rounded<T>(y) + load(residual + i, count);
       }
@@ -89,14 +80,12 @@ class Strip {
   }
 
  private:
-  static constexpr int kSpareRows = 2 * kTileRows;
-
   const Product& p_;
   int64_t first_column_;
-  int columns_;
+  int64_t columns_;
   bool biased_;
-  const T* rows_[kStripRows + kSpareRows];
-  float bias_[kStripRows];
+  float bias_[kStripColumns];
+  float up_bias_[kStripColumns];
 };
 
 }  // namespace hotops::HOTOPS_ISA

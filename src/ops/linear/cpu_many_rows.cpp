@@ -41,9 +41,9 @@ struct Block {
 };
 
 struct WorkerMemory {
-  PanelRow sums[kBlockPanels][kStripRows];
+  PanelRow sums[kBlockPanels][kStripColumns];
   float weights[kTileRows][kPassSteps + kLanes];  // padded, so that rows fall in different sets
-  float results[kPanelWidth][kStripRows];
+  float results[kPanelWidth][kStripColumns];
 };
 
 template <class T>
@@ -93,15 +93,14 @@ class Multiplier {
     });
 
     // Strips are narrowed if there would be too few to keep every thread busy.
-    int64_t width = Strip<T>::most_columns(p_);
+    int64_t width = p_.gated() ? kStripColumns / 2 : kStripColumns;
     if (blocks * ceil_div(p_.columns, width) < 4 * call.context().threads()) width /= 2;
     const int64_t strips = ceil_div(p_.columns, width);
     const int64_t work = inputs / kLanes * p_.weight_rows();
     Workers(call, blocks * strips, work).run([&](int64_t task, int64_t worker) {
       const Block& block = wave[task / strips];
       const int64_t column = task % strips * width;
-      multiply(block, {p_, *block.weights, column, lesser(column + width, p_.columns)},
-               memory[worker]);
+      multiply(block, column, lesser(p_.columns - column, width), memory[worker]);
     });
   }
 
@@ -115,20 +114,28 @@ class Multiplier {
         [&](int r, int64_t k, auto count) { return load_steps(rows[r], p_.depth, k, count); });
   }
 
-  void multiply(const Block& block, const Strip<T>& strip, WorkerMemory& memory) const {
+  void multiply(const Block& block, int64_t column, int64_t columns, WorkerMemory& memory) const {
+    // If gated, up rows follow gate rows. Then come the next strip's, to fill the last tile.
+    const int64_t size = p_.gated() ? 2 * columns : columns;
+    const T* weights[kStripColumns + 2 * kTileRows];
+    for (int64_t i = 0; i < size + 2 * kTileRows; ++i) {
+      int64_t row = column + (i < columns ? i : i - columns + p_.columns);
+      if (i >= size) row = lesser(column + columns + i - size, p_.columns - 1);
+      weights[i] = block.weights->row<T>(row);
+    }
+
     for (int panel = 0; panel < block.panels(); ++panel) {
-      std::fill_n(memory.sums[panel], kStripRows, PanelRow{});
+      std::fill_n(memory.sums[panel], kStripColumns, PanelRow{});
     }
     for (int64_t first = 0; first < steps_; first += pass_steps_) {
       const int64_t steps = lesser(steps_ - first, pass_steps_);
-      for (int i = 0; i < strip.size(); i += kTileRows) {
+      for (int i = 0; i < size; i += kTileRows) {
         for (int r = 0; r < kTileRows; ++r) {
-          const T* row = strip.rows()[i + r];
+          const T* row = weights[i + r];
           for_each_vector(steps, [&, depth = p_.depth](int64_t k, auto count) {
             store(memory.weights[r] + k, load_steps(row, depth, first + k, count));
           });
-          prefetch(strip.rows()[i + kTileRows + r] + first * kStepLength<T>,
-                   steps * kStepLength<T>);
+          prefetch(weights[i + kTileRows + r] + first * kStepLength<T>, steps * kStepLength<T>);
         }
         for (int panel = 0; panel < block.panels(); ++panel) {
           PanelRow* sums = memory.sums[panel] + i;
@@ -139,10 +146,13 @@ class Multiplier {
         }
       }
     }
+
+    const Strip<T> strip(p_, *block.weights, column, columns);
     for (int panel = 0; panel < block.panels(); ++panel) {
-      unpack_panel(memory.results[0], kStripRows, memory.sums[panel], strip.size());
+      unpack_panel(memory.results[0], kStripColumns, memory.sums[panel], size);
       for (int r = 0; r < block.rows_of(panel); ++r) {
-        strip.finish(block.first_row + panel * kPanelWidth + r, memory.results[r]);
+        const float* sums = memory.results[r];
+        strip.write(block.first_row + panel * kPanelWidth + r, sums, sums + columns);
       }
     }
   }
