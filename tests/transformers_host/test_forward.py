@@ -219,6 +219,13 @@ def test_static_cache():
         assert_close(*(m(**inputs, past_key_values=cache).logits for m, cache in caches.items()))
 
 
+def test_reset_cache_takes_another_batch():
+    model, inputs = patched(build("mistral")), prompts([4, 4, 4])
+    cache = model(**prompts([9])).past_key_values
+    cache.reset()
+    assert_close(model(**inputs, past_key_values=cache).logits, model(**inputs).logits)
+
+
 def test_cache_of_another_batch_is_refused():
     model = patched(build("llama"))
     cache = model(**prompts([4, 4])).past_key_values

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import transformers
-from tiny_models import CACHE_KINDS, FAMILIES, announced, build, patched, prompts
+from tiny_models import CACHE_KINDS, FAMILIES, announced, assert_close, build, patched, prompts
 from transformers import RepetitionPenaltyLogitsProcessor as PenaltyFrom
 
 import torch
@@ -124,6 +124,24 @@ def test_second_turn_on_the_users_cache(family, more, lag):
         return model.generate(ids, attention_mask=mask, max_new_tokens=20, past_key_values=cache)
 
     assert torch.equal(two_turns(patched(model)), two_turns(model))
+
+
+def test_streamer_that_cancels_leaves_the_cache_where_it_would_unpatched(lag):
+    class Cancelling(Recorder):
+        def put(self, tokens):
+            super().put(tokens)
+            if len(self.calls) == 7:
+                raise KeyboardInterrupt
+
+    def keys(model):
+        cache = transformers.DynamicCache(config=model.config)
+        options = dict(max_new_tokens=30, past_key_values=cache, streamer=Cancelling())
+        with pytest.raises(KeyboardInterrupt):
+            model.generate(**prompts([9]), **options)
+        return [layer.keys for layer in cache.layers]
+
+    model = build("gemma3_text")
+    assert_close(keys(patched(model)), keys(model))
 
 
 def test_padding_between_turns():

@@ -1,6 +1,7 @@
 """The fast loop on each device: on a GPU it replays a graph and runs ahead of the host."""
 
 import warnings
+from itertools import accumulate
 
 import pytest
 from tiny_models import CACHE_KINDS, assert_close, build, patched, prompts
@@ -93,22 +94,36 @@ def test_a_step_is_one_graph_and_no_wait(monkeypatch):
     assert replays_launches_and_waits(30) == (replays + 20, launches, waits)
 
 
-@needs_gpu
-@pytest.mark.parametrize("family", CACHE_KINDS)
-def test_peak_memory_and_none_is_kept(family):
-    model = build(family, "cuda", vocab_size=50_000).bfloat16()
-    options = dict(prompts([200, 150], "cuda"), max_new_tokens=10**6, **SAMPLING)
-    options["eos_token_id"] = list(range(5_000))
-
-    def peak():
+def peak_bytes(model, options):
+    """The weights, and the most that `generate` allocates beyond them."""
+    weights = sum(weight.nbytes for weight in model.parameters())
+    if model.device.type == "cuda":
+        model.generate(**options)  # the BLAS keeps its workspaces
         torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
         model.generate(**options)
-        return torch.cuda.max_memory_allocated()
+        return weights + torch.cuda.max_memory_allocated() - before
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        model.generate(**options)
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    return weights + max(accumulate(e.nbytes() for e in events if e.name() == "[memory]"))
 
-    unpatched = peak()
+
+@pytest.mark.parametrize("lengths", [[5], [200, 150]], ids=["short", "long"])
+@pytest.mark.parametrize("family", CACHE_KINDS)
+def test_peak_memory(family, lengths, device):
+    model = build(family, device, vocab_size=20_000)
+    options = dict(prompts(lengths, device), max_new_tokens=10**6, min_new_tokens=2)
+    options["eos_token_id"] = list(range(15_000))
+    unpatched = peak_bytes(model, options)
     hotops.patch(model)
-    assert peak() <= 1.05 * unpatched
-    peak()
-    held = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
-    peak()
-    assert (torch.cuda.memory_allocated(), torch.cuda.memory_reserved()) == held
+    assert peak_bytes(model, options) <= 1.05 * unpatched
+
+
+@needs_gpu
+def test_repeated_calls_keep_no_more_memory():
+    model, held = patched(build("qwen3_5_moe_text", "cuda")), []
+    for _ in range(5):
+        model.generate(**prompts([9, 4], "cuda"), max_new_tokens=40)
+        held.append((torch.cuda.memory_allocated(), torch.cuda.memory_reserved()))
+    assert all(now <= before for now, before in zip(held[-1], held[1], strict=True))

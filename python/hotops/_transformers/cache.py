@@ -81,7 +81,7 @@ class _Group:
         self.stop = layers[0].keys.shape[2] if self.length else 0
         self.start = 0
         view = _views.get(layers[0])
-        if view is not None and all(_has_view(layer, view) for layer in layers):
+        if self.length and view is not None and all(_has_view(layer, view) for layer in layers):
             self.buffer, self.start, self.stop = view.buffer, view.start, view.start + self.stop
 
     @property

@@ -46,10 +46,12 @@ class FastLoop:
         while count < self.stop.max_new_tokens and not self._is_over():
             steps = min(self.stop.max_new_tokens - count, longest)
             self.past.reserve(steps)
-            self._run_stretch(count, steps)
-            # Steps past the end wrote into spare columns, which the cache never shows.
-            self.transcript.catch_up()
-            self.past.commit(len(self.transcript) - count)
+            try:
+                self._run_stretch(count, steps)
+                self.transcript.catch_up()
+            finally:
+                # Steps past the end wrote into spare columns, which the cache never shows.
+                self.past.commit(max(len(self.transcript) - count, 0))
             count = len(self.transcript)
         self.transcript.catch_up()
 
