@@ -114,7 +114,8 @@ def peak_bytes(model, options):
 def test_peak_memory(family, lengths, device):
     model = build(family, device, vocab_size=20_000)
     options = dict(prompts(lengths, device), max_new_tokens=10**6, min_new_tokens=2)
-    options["eos_token_id"] = list(range(15_000))
+    # Only token 0 continues, and the penalty ends that as soon as it may.
+    options |= dict(eos_token_id=list(range(1, 20_000)), repetition_penalty=9.0)
     unpatched = peak_bytes(model, options)
     hotops.patch(model)
     assert peak_bytes(model, options) <= 1.05 * unpatched

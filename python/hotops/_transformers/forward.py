@@ -25,7 +25,7 @@ from hotops._transformers.subclassing import is_overridden
 from torch import Tensor
 
 # Arguments that reach a decoder on their way to the loss, or that transformers' decoders ignore.
-_PASSING_THROUGH = ("num_items_in_batch", "cache_position", "token_type_ids")
+_PASSING_THROUGH = ("num_items_in_batch", "cache_position", "token_type_ids", "tokenizer")
 _RECORDED_BY_HOOKS = ("output_attentions", "output_router_logits")
 
 # transformers renamed `past_key_values` in arguments and results, and still accepts the old name.

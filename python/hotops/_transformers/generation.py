@@ -42,6 +42,7 @@ _KNOWN_ARGUMENTS = (
     CACHE,
     "use_cache",
     "logits_to_keep",
+    "tokenizer",
     "inputs_embeds",
     "token_type_ids",
     "mm_token_type_ids",
