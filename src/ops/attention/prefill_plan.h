@@ -1,0 +1,71 @@
+// How the tensor-core prefill kernels share out a batch. The plan is made on the device, where the
+// lengths are, so a captured graph follows them.
+#pragma once
+
+#include "ops/attention/rows.h"
+
+namespace hotops::gpu {
+
+// Up to policy.rows consecutive (token, query head) pairs of one sequence, and the keys to go
+// through for them. A tile is run once for each KV head.
+struct alignas(16) Tile {
+  int sequence;
+  int token;     // of the first row
+  int position;  // of that token
+  int member;    // of the first row: which of the KV head's query heads it is
+  int rows;
+  int slot;        // for the partial result if the tile is one piece of a context, else -1
+  KeyRange keys;   // never empty; begins at a multiple of kKeyAlignment
+  KeyRange clear;  // seen by every row
+  KeyRange live;   // seen by some query of the sequence; the rest of the cache may hold anything
+};
+
+constexpr int kKeyAlignment = 16;
+
+// A tile whose pieces have consecutive slots, from tile.slot on.
+struct SplitTile {
+  Tile tile;
+  int pieces;
+};
+
+struct PlanCounts {
+  int tiles;
+  int split_tiles;
+  int taken;  // zero; for a persistent kernel to count its work with
+};
+
+struct Plan {
+  PlanCounts* counts;
+  Tile* tiles;  // heaviest first
+  int most_tiles;
+
+  SplitTile* split_tiles;
+  int slots;
+  int slot_rows;
+  float* weighted;  // [slots, kv_heads, slot_rows, head_size]
+  Mass* masses;     // [slots, kv_heads, slot_rows]
+
+  HOTOPS_DEVICE int64_t partial_row(const AnyAttention& p, int slot, int kv_head, int row) const {
+    return (int64_t{slot} * p.kv_heads + kv_head) * slot_rows + row;
+  }
+};
+
+struct Row {
+  int token;
+  int position;
+  int head;
+};
+
+HOTOPS_DEVICE Row row_of(const AnyAttention& p, const Tile& tile, int kv_head, int row) {
+  const unsigned group = p.group();
+  const unsigned pair = tile.member + row;
+  const int tokens = static_cast<int>(pair / group);
+  return {tile.token + tokens, tile.position + tokens,
+          static_cast<int>(kv_head * group + pair % group)};
+}
+
+// These two go before and after the kernel that runs the tiles.
+Plan plan_tiles(Call& call, const AnyAttention& problem, const AttentionPolicy& policy);
+void merge_pieces(Call& call, const AnyAttention& problem, const Plan& plan);
+
+}  // namespace hotops::gpu

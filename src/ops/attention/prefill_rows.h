@@ -1,0 +1,281 @@
+// What the sm80 and sm90 prefill kernels do alike. In both, a warp holds 16 rows as the C fragments
+// of mma.h: a lane has two columns in each eight, of row lane / 4 and of the row 8 below it.
+#pragma once
+
+#include "gpu/mma.h"
+#include "gpu/reduce.h"
+#include "ops/attention/prefill_plan.h"
+
+namespace hotops::gpu {
+
+constexpr int kWarpRows = 16;
+constexpr int kPackColumns = 8;
+
+// In shared memory a matrix is a run of panels, each 64 columns wide. The packs of a row are
+// permuted by the row's number, which spares the banks; it is what TMA calls a 128-byte swizzle.
+constexpr int kPanelColumns = 64;
+constexpr int kPanelPacks = kPanelColumns / kPackColumns;
+
+template <class T>
+struct Panels {
+  T* data;
+  int rows;
+
+  // Pack first_pack + index of row first_row + row. The two firsts are the same in all lanes, and
+  // are kept apart to become constant offsets: they are multiples of 8, and of index's range.
+  HOTOPS_DEVICE T* pack(int row, int index, int first_row, int first_pack) const {
+    const int permuted = (row % 8 ^ index) ^ first_pack % kPanelPacks;
+    return data + (row * kPanelColumns + permuted * kPackColumns) +
+           (first_pack / kPanelPacks * rows + first_row) * kPanelColumns;
+  }
+};
+
+// A warp starts copying `count` rows, a multiple of 4, of which lane i names the i-th. A null row
+// and the columns from p.head_size on become zeros.
+template <int Columns, class T>
+HOTOPS_DEVICE void copy_rows(const AnyAttention& p, Panels<T> to, int first, int count,
+                             const T* own_row) {
+  const auto address = reinterpret_cast<uint64_t>(own_row);
+  const int lane_pack = lane_index() % kPanelPacks;
+  for (int done = 0; done < count; done += kGroupLanes / kPanelPacks) {
+    const int row = done + lane_index() / kPanelPacks;
+    const uint64_t high = shuffle(static_cast<uint32_t>(address >> 32), row);
+    const T* from =
+        reinterpret_cast<const T*>(high << 32 | shuffle(static_cast<uint32_t>(address), row));
+    const int columns = from != nullptr ? p.head_size : 0;
+    if (from == nullptr) from = p.query.at<T>();
+#pragma unroll
+    for (int panel = 0; panel < Columns / kPanelColumns; ++panel) {
+      const int column = panel * kPanelColumns + lane_pack * kPackColumns;
+      copy_async(to.pack(first + row, lane_pack, 0, panel * kPanelPacks), from + column,
+                 column < columns);
+    }
+  }
+}
+
+template <class T>
+HOTOPS_DEVICE const T* query_row(const AnyAttention& p, const Tile& tile, int kv_head, int row) {
+  const Row at = row_of(p, tile, kv_head, row);
+  return row < tile.rows ? p.query.at<T>(at.token, at.head) : nullptr;
+}
+
+// A lane's two rows of a tile.
+struct LaneRows {
+  const Tile& tile;
+  int kv_head;
+  int first;
+
+  HOTOPS_DEVICE int index(int half) const { return first + 8 * half; }
+};
+
+// The softmax of a lane's two rows, over the keys so far. Each lane sums its own columns only.
+class RunningSoftmax {
+ public:
+  // Turns products with the keys from `key` on into weights. `masked` may be false only if all
+  // those keys are clear.
+  template <int Blocks>
+  HOTOPS_DEVICE void weigh(const AnyAttention& p, const LaneRows& rows, int key, bool masked,
+                           float (&x)[Blocks][4]) {
+    // A plain score is a positive multiple of its product, so the scale can wait for exp2's
+    // argument.
+    const bool plain = p.scale > 0 && p.softcap == 0 && !p.alibi_slopes;
+    const float factor = plain ? p.scale * kLog2E : kLog2E;
+    const int lane_key = key + lane_index() % 4 * 2;
+    if (!plain) score(p, rows, lane_key, x);
+    if (masked) mask(p, rows, lane_key, x);
+
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float even = x[0][2 * half];
+      float odd = x[0][2 * half + 1];
+#pragma unroll
+      for (int block = 1; block < Blocks; ++block) {
+        even = fmaxf(even, x[block][2 * half]);
+        odd = fmaxf(odd, x[block][2 * half + 1]);
+      }
+      const float max = lane_max(fmaxf(even, odd), 4) * factor;
+      Mass& mass = mass_[half];
+      const bool outgrown = max > mass.max + kSlack;
+      shrink_[half] = outgrown ? fast_exp2(mass.max - max) : 1;
+      mass = {outgrown ? max : mass.max, mass.sum * shrink_[half]};
+    }
+#pragma unroll
+    for (int block = 0; block < Blocks; ++block) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        x[block][i] = fast_exp2(x[block][i] * factor - finite_or_zero(mass_[i / 2].max));
+        mass_[i / 2].sum += x[block][i];
+      }
+    }
+  }
+
+  // Brings the sum of the earlier keys' values to the scale of the newest weights.
+  template <int Blocks>
+  HOTOPS_DEVICE void rescale(float (&weighted)[Blocks][4]) const {
+    if (group_max(shrink_[0] != 1 || shrink_[1] != 1 ? 1U : 0U) == 0) return;
+#pragma unroll
+    for (int block = 0; block < Blocks; ++block) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) weighted[block][i] *= shrink_[i / 2];
+    }
+  }
+
+  HOTOPS_DEVICE Mass total(int half) const {
+    return {mass_[half].max, lane_sum(mass_[half].sum, 4)};
+  }
+
+ private:
+  // Scores may pass `max` by this much before it follows, so most steps rescale nothing.
+  static constexpr float kSlack = 3;
+
+  template <int Blocks>
+  HOTOPS_DEVICE static void score(const AnyAttention& p, const LaneRows& rows, int lane_key,
+                                  float (&x)[Blocks][4]) {
+    float scale = p.scale;
+    if (p.softcap > 0) {
+      const float exponent = 2 * p.scale / p.softcap;
+      scale = p.softcap;
+#pragma unroll
+      for (int block = 0; block < Blocks; ++block) {
+#pragma unroll
+        for (float& value : x[block]) value = 2 * sigmoid(value * exponent) - 1;  // tanh
+      }
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Row row = row_of(p, rows.tile, rows.kv_head, rows.index(half));
+      const float slope = slope_of(p, row.head);
+      const auto distance = static_cast<float>(row.position - lane_key);
+#pragma unroll
+      for (int i = 0; i < 2 * Blocks; ++i) {
+        float& value = x[i / 2][2 * half + i % 2];
+        value = value * scale - slope * fabsf(distance - static_cast<float>(i / 2 * 8 + i % 2));
+      }
+    }
+  }
+
+  template <int Blocks>
+  HOTOPS_DEVICE static void mask(const AnyAttention& p, const LaneRows& rows, int lane_key,
+                                 float (&x)[Blocks][4]) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Row row = row_of(p, rows.tile, rows.kv_head, rows.index(half));
+      const KeyRange seen = visible_keys(p, row.position, rows.tile.live.end);
+      const KeyRange columns{seen.begin - lane_key, seen.end - lane_key};
+#pragma unroll
+      for (int i = 0; i < 2 * Blocks; ++i) {
+        if (!columns.holds(i / 2 * 8 + i % 2)) x[i / 2][2 * half + i % 2] = -kInfinity;
+      }
+    }
+  }
+
+  Mass mass_[2];
+  float shrink_[2] = {1, 1};
+};
+
+// Two C fragments side by side are one A fragment.
+template <class T, int Steps>
+HOTOPS_DEVICE void round_weights(uint32_t (&to)[Steps][4], const float (&from)[2 * Steps][4]) {
+#pragma unroll
+  for (int block = 0; block < 2 * Steps; ++block) {
+    to[block / 2][block % 2 * 2] = pack_pair<T>(from[block][0], from[block][1]);
+    to[block / 2][block % 2 * 2 + 1] = pack_pair<T>(from[block][2], from[block][3]);
+  }
+}
+
+// Among four neighbouring lanes, word j of lane i goes to word i of lane j.
+HOTOPS_DEVICE void transpose_quad(uint32_t (&words)[4]) {
+#pragma unroll
+  for (int bit = 1; bit <= 2; bit *= 2) {
+    const bool upper = (lane_index() & bit) != 0;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if ((i & bit) != 0) continue;
+      const uint32_t got = shuffle_xor(upper ? words[i] : words[i + bit], bit);
+      words[i] = upper ? got : words[i];
+      words[i + bit] = upper ? words[i + bit] : got;
+    }
+  }
+}
+
+template <int Blocks>
+HOTOPS_DEVICE void store_piece(const AnyAttention& p, const Plan& plan, const LaneRows& rows,
+                               int half, Mass mass, const float (&weighted)[Blocks][4]) {
+  if (rows.index(half) >= rows.tile.rows) return;
+  const int64_t row = plan.partial_row(p, rows.tile.slot, rows.kv_head, rows.index(half));
+  if (lane_index() % 4 == 0) plan.masses[row] = mass;
+  auto* to = reinterpret_cast<uint64_t*>(plan.weighted + row * p.head_size) + lane_index() % 4;
+#pragma unroll
+  for (int block = 0; block < Blocks; ++block) {
+    const Floats<2> pair{{weighted[block][2 * half], weighted[block][2 * half + 1]}};
+    if (block * kPackColumns < p.head_size) to[4 * block] = bit_cast<uint64_t>(pair);
+  }
+}
+
+// The four lanes of a row trade pairs, so that each reads the gate and writes in whole packs.
+template <class T, int Blocks>
+HOTOPS_DEVICE void store_row(const AnyAttention& p, const LaneRows& rows, int half, Mass mass,
+                             const float (&weighted)[Blocks][4]) {
+  constexpr int kPacks = Blocks / 4;
+  constexpr int kStride = 4 * kPackColumns;
+  const Row row = row_of(p, rows.tile, rows.kv_head, rows.index(half));
+  const int first = lane_index() % 4 * kPackColumns;
+  const int columns = rows.index(half) < rows.tile.rows ? p.head_size - first : 0;
+  const bool gated = p.gate && mass.sum != 0;
+  Pack<T> gates[kPacks];
+  if (gated) {
+    const T* gate = p.gate.at<T>(row.token, row.head) + first;
+#pragma unroll
+    for (int i = 0; i < kPacks; ++i) {
+      if (i * kStride < columns) gates[i] = Pack<T>::stream(gate + i * kStride);
+    }
+  }
+
+  const RowEnd end = end_row(p, row.head, mass);
+  if (p.lse && first == 0 && columns > 0) *p.lse.at<float>(row.head, row.token) = end.lse;
+  Pack<T> results[kPacks];
+#pragma unroll
+  for (int i = 0; i < kPacks; ++i) {
+    uint32_t words[4];
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const float* pair = &weighted[4 * i + j][2 * half];
+      words[j] = pack_pair<T>(pair[0] * end.factor, pair[1] * end.factor);
+    }
+    transpose_quad(words);
+    results[i] = {{words[0], words[1], words[2], words[3]}};
+  }
+  if (gated) {
+#pragma unroll
+    for (int i = 0; i < kPacks; ++i) {
+      auto values = results[i].values();
+      const auto gate = gates[i].values();
+#pragma unroll
+      for (int j = 0; j < kPackColumns; ++j) {
+        values[j] *= sigmoid(gate[j]);
+      }
+      results[i] = Pack<T>::round(values);
+    }
+  }
+  T* out = p.out.at<T>(row.token, row.head) + first;
+#pragma unroll
+  for (int i = 0; i < kPacks; ++i) {
+    if (i * kStride < columns) results[i].store(out + i * kStride);
+  }
+}
+
+template <class T, int Blocks>
+HOTOPS_DEVICE void finish_rows(const AnyAttention& p, const Plan& plan, const LaneRows& rows,
+                               const RunningSoftmax& softmax, const float (&weighted)[Blocks][4]) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const Mass mass = softmax.total(half);
+    if (rows.tile.slot >= 0) {
+      store_piece(p, plan, rows, half, mass, weighted);
+    } else {
+      store_row<T>(p, rows, half, mass, weighted);
+    }
+  }
+}
+
+}  // namespace hotops::gpu
