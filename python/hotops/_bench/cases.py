@@ -12,6 +12,7 @@ import torch
 import hotops
 from hotops._bench import workloads
 from hotops._bench.costs import Arguments, cost_of_call
+from hotops._bench.requests import abbreviated
 from hotops._bench.timing import Call
 from hotops._bench.workloads import DeltaHeads, Experts, Heads, Inputs, Random, Routing
 
@@ -89,10 +90,6 @@ def _matches(case: Case, pattern: str) -> bool:
     return pattern == case.phase or bool(re.search(re.escape(pattern) + end, case.name, re.I))
 
 
-def _count(tokens: int) -> str:
-    return f"{tokens // 1024}K" if tokens % 1024 == 0 else str(tokens)
-
-
 def _elementwise(tokens: int) -> Iterator[Case]:
     yield Case("decode", workloads.rms_norm, "1 x 2048", (1, 2048))
     for workload, width in (
@@ -105,7 +102,7 @@ def _elementwise(tokens: int) -> Iterator[Case]:
 
 
 def decode_attention(heads: str, sequences: int, length: int) -> Case:
-    label = f"{heads} {sequences} x {_count(length)}"
+    label = f"{heads} {sequences} x {abbreviated(length)}"
     return Case("decode", workloads.paged_attention, label, (HEADS[heads], sequences, length))
 
 

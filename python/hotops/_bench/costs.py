@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -22,8 +21,7 @@ _IN_PLACE = {
 _INDEXED = ("key_cache", "value_cache", "cos_sin_cache", "w13", "w2", "state", "conv_state")
 
 
-@dataclass(frozen=True)
-class Cost:
+class Cost(NamedTuple):
     read: int = 0
     written: int = 0
     flops: int = 0

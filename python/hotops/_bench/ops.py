@@ -1,7 +1,6 @@
 """Times ops beside their peers and their limits."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -12,7 +11,7 @@ from hotops._bench import peers
 from hotops._bench.cases import Case
 from hotops._bench.costs import Arguments, cost_of_call
 from hotops._bench.machine import Ceilings, copy_us
-from hotops._bench.timing import Call, time_calls
+from hotops._bench.timing import Call, attempt, time_calls
 
 # A peer of many small kernels would take seconds to capture over all the inputs of a tiny case.
 _MAX_PEER_INPUTS = 200
@@ -33,7 +32,7 @@ def bench_case(
         return row | {"error": "its inputs do not fit in memory", "limit_us": None}
     calls = [case.bind(arguments) for arguments in inputs]
     cost = cost_of_call(calls[0])
-    row |= {"inputs": len(inputs), "cost": asdict(cost), "limit_us": None}
+    row |= {"inputs": len(inputs), "cost": cost._asdict(), "limit_us": None}
     if case.rotates and case.is_elementwise:
         row["limit_us"] = copy_us(cost.moved, device, len(inputs))
     elif case.rotates:
@@ -44,14 +43,6 @@ def bench_case(
         if adapter := peers.adapter(name, case.op):
             row["peers"][name] = attempt(partial(_time_peer, adapter, inputs, device))
     return row
-
-
-def attempt(measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """One measurement that fails must not cost a long run all the others."""
-    try:
-        return measure()
-    except Exception as error:
-        return {"error": f"{type(error).__name__}: {error}".strip().splitlines()[0]}
 
 
 def _time_ours(calls: Sequence[Call], device: torch.device) -> dict[str, Any]:

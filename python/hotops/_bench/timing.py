@@ -36,6 +36,14 @@ def time_calls(calls: Sequence[Call], device: str | torch.device = "cuda") -> fl
     return statistics.median(samples) / (repeats * len(calls))
 
 
+def attempt(measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """One measurement that fails must not cost a long run all the others."""
+    try:
+        return measure()
+    except Exception as error:
+        return {"error": f"{type(error).__name__}: {error}".strip().splitlines()[0]}
+
+
 def _passes(calls: Sequence[Call], repeats: int) -> Callable[[], None]:
     def run() -> None:
         for _ in range(repeats):

@@ -1,11 +1,12 @@
 """What the benchmarks' commands share."""
 
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from hotops._cli.output import print_progress
+from hotops._cli.output import print_json, print_progress
 
 if TYPE_CHECKING:
     import torch
@@ -32,6 +33,26 @@ def begin_report(
     return report, ceilings
 
 
+def finish_report(
+    report: dict[str, Any], as_json: bool, print_text: Callable[[dict[str, Any]], None]
+) -> None:
+    """Prints the report. The status is 1 if hotops itself failed on a row."""
+    if as_json:
+        print_json(report)
+    else:
+        print_text(report)
+        for row in report["rows"]:
+            for name, result in {"hotops": row, **row["peers"]}.items():
+                if "error" in result:
+                    print(f"{name} failed on {row['name']}: {result['error']}")
+    if any("error" in row for row in report["rows"]):
+        raise typer.Exit(1)
+
+
+def peers_of(report: dict[str, Any]) -> list[str]:
+    return list(dict.fromkeys(peer for row in report["rows"] for peer in row["peers"]))
+
+
 def print_heading(report: dict[str, Any]) -> None:
     ceilings = report["ceilings"]
     part = f", {report['sms']} SMs" if report["sms"] else ""
@@ -47,6 +68,10 @@ def figure(value: float | None) -> str:
     if value is None:
         return ""
     return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+
+
+def share(part: float | None, whole: float | None) -> str:
+    return f"{part / whole:.0%}" if part and whole else ""
 
 
 def outcome(result: dict[str, Any] | None, key: str) -> str:

@@ -4,9 +4,18 @@ from typing import Annotated, Any
 
 import typer
 
-from hotops._cli.bench_common import SmsOption, begin_report, figure, outcome, print_heading
+from hotops._cli.bench_common import (
+    SmsOption,
+    begin_report,
+    figure,
+    finish_report,
+    outcome,
+    peers_of,
+    print_heading,
+    share,
+)
 from hotops._cli.options import DeviceOption, DType, DTypeOption, find_device
-from hotops._cli.output import JsonFlag, print_json, print_progress, print_table
+from hotops._cli.output import JsonFlag, print_progress, print_table
 
 
 def bench_ops(
@@ -40,30 +49,22 @@ def bench_ops(
             report["rows"].append(row)
             result = row.get("error") or f"{figure(row['us'])} us"
             print_progress(f"[{number}/{len(cases)}] {case.name}: {result}")
-    if as_json:
-        print_json(report)
-    else:
-        _print_report(report, names)
-    if any("error" in row for row in report["rows"]):
-        raise typer.Exit(1)
+    finish_report(report, as_json, print_report)
 
 
-def _print_report(report: dict[str, Any], peers: list[str]) -> None:
+def print_report(report: dict[str, Any]) -> None:
+    peers = peers_of(report)
+
     def cells(row: dict[str, Any]) -> list[str]:
-        limit, ours = row["limit_us"], row.get("us")
         return [
             row["name"],
             outcome(row, "us"),
             *(outcome(row["peers"].get(peer), "us") for peer in peers),
-            figure(limit),
-            f"{limit / ours:.0%}" if limit and ours else "",
+            figure(row["limit_us"]),
+            share(row["limit_us"], row.get("us")),
             " ".join(dict.fromkeys(kernel["target"] for kernel in row.get("kernels", ()))),
         ]
 
     print_heading(report)
     figures = ["hotops", *peers, "limit", "of limit"]
     print_table(["microseconds", *figures, "runs on"], map(cells, report["rows"]), numeric=figures)
-    for row in report["rows"]:
-        for name, result in {"hotops": row, **row["peers"]}.items():
-            if "error" in result:
-                print(f"{name} failed on {row['name']}: {result['error']}")

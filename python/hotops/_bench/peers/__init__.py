@@ -13,17 +13,16 @@ import torch
 
 from hotops._bench.timing import Call
 
-_DISTRIBUTIONS = {"torch": "torch", "flashinfer": "flashinfer-python", "vllm": "vllm"}
+_PEERS = {"cuda": ["torch", "flashinfer", "vllm"], "cpu": ["torch"]}
 
 
 def installed(device: torch.device) -> list[str]:
-    names = _DISTRIBUTIONS if device.type == "cuda" else ["torch"]
-    return [name for name in names if find_spec(name)]
+    return [name for name in _PEERS[device.type] if find_spec(name)]
 
 
 def version_of(peer: str) -> str:
     try:
-        return version(_DISTRIBUTIONS[peer])
+        return version("flashinfer-python" if peer == "flashinfer" else peer)
     except PackageNotFoundError:  # A source tree on the path.
         return "unknown"
 

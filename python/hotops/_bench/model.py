@@ -1,0 +1,124 @@
+"""Times a model through `model.generate`: patched, unpatched, and against the device's limit."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+
+from hotops._bench.breakdown import break_down, profiler
+from hotops._bench.machine import Ceilings
+from hotops._bench.models import require_patch, weight_bytes
+from hotops._bench.requests import Request, generate, seconds_per_step
+from hotops._bench.steps import Step, observe_step
+from hotops._bench.timing import attempt
+from hotops._transformers import unpatch
+
+DEFAULT_REQUESTS = {
+    "cuda": [
+        Request("decode", 1, 1024),
+        Request("decode", 1, 32768),
+        Request("decode", 16, 1024),
+        Request("decode", 64, 1024),
+        Request("prefill", 1, 8192),
+    ],
+    "cpu": [Request("decode", 1, 128), Request("prefill", 1, 512)],
+}
+DEFAULT_STEPS = {"cuda": 192, "cpu": 64}
+# On a GPU the unpatched model waits for Python, tens of milliseconds a step.
+_MAX_UNPATCHED_GPU_STEPS = 24
+
+
+def bench_model(
+    model: Any,
+    requests: Sequence[Request],
+    ceilings: Ceilings,
+    *,
+    steps: int | None = None,
+    with_peers: bool = False,
+    with_breakdown: bool = False,
+    progress: Callable[[str], None] = print,
+) -> list[dict[str, Any]]:
+    """A row for each request; whatever fails has an "error". It leaves the model unpatched."""
+    steps = steps or DEFAULT_STEPS[model.device.type]
+
+    observed: dict[Request, Step] = {}
+
+    def run(who: str, measure: Callable[[Request], dict[str, Any]]) -> Iterator[dict[str, Any]]:
+        for number, request in enumerate(requests, 1):
+            result = attempt(partial(measure, request))
+            outcome = result.get("error") or f"{result['tokens_per_s']:,.1f} tokens/s"
+            progress(f"[{number}/{len(requests)}] {who}, {request.name}: {outcome}")
+            yield result
+
+    def patched(request: Request) -> dict[str, Any]:
+        observed[request] = step = observe_step(model, request)  # This is also the warm-up.
+        return _timed(model, request, steps) | _describe(request, step, ceilings)
+
+    with _patch(model):
+        rows = [
+            {"name": request.name, **request._asdict(), **result, "peers": {}}
+            for request, result in zip(requests, run("hotops", patched), strict=True)
+        ]
+    if with_peers:
+        results = run("transformers", partial(_unpatched, model, steps))
+        for row, result in zip(rows, results, strict=True):
+            row["peers"]["transformers"] = result
+    # Last, because launches stay slower once a profiler has attached to the GPU.
+    if with_breakdown:
+        with _patch(model):
+            for request, row in zip(requests, rows, strict=True):
+                if "error" not in row:
+                    progress(f"Profiling {request.name}")
+                    step = observed[request]
+                    row["breakdown"] = attempt(partial(break_down, model, request, step, ceilings))
+    return rows
+
+
+@contextmanager
+def _patch(model: Any) -> Iterator[None]:
+    try:
+        require_patch(model)
+        yield
+    finally:
+        unpatch(model)
+
+
+def _describe(request: Request, step: Step, ceilings: Ceilings) -> dict[str, Any]:
+    return {
+        "limit_tokens_per_s": request.tokens_per_step / ceilings.limit_us(step.cost) * 1e6,
+        "step_bytes": step.cost.moved,
+        "step_flops": step.cost.flops,
+        "experts_touched": step.experts,
+        "past_bytes": step.past_bytes,
+        "working_bytes": step.working_bytes,
+    }
+
+
+def _unpatched(model: Any, steps: int, request: Request) -> dict[str, Any]:
+    if model.device.type == "cuda":
+        steps = min(steps, _MAX_UNPATCHED_GPU_STEPS)
+    generate(model, request, min(request.shortest_output, 2))
+    return _timed(model, request, steps)
+
+
+def _timed(model: Any, request: Request, steps: int) -> dict[str, Any]:
+    if model.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        seconds = seconds_per_step(model, request, steps)
+        peak = torch.cuda.max_memory_allocated()
+    else:
+        seconds = seconds_per_step(model, request, steps)
+        peak = weight_bytes(model) + _cpu_peak_bytes(model, request)
+    speed = request.tokens_per_step / seconds
+    return {"tokens_per_s": speed, "step_us": seconds * 1e6, "peak_bytes": peak}
+
+
+def _cpu_peak_bytes(model: Any, request: Request) -> int:
+    """The CPU's allocator keeps no statistics, but it tells a profiler."""
+    with profiler(profile_memory=True) as profile:
+        generate(model, request, request.shortest_output)
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    return int(max(accumulate(event.nbytes() for event in events if event.name() == "[memory]")))

@@ -1,0 +1,83 @@
+"""What a model is asked to do, and how long `model.generate` takes over it."""
+
+import re
+import time
+from typing import Any, NamedTuple
+
+import torch
+
+# Enough steps that the fast loop has recorded its graph and is replaying it.
+SHORT_OUTPUT = 8
+# Runs are repeated while they fit into this time, and the fastest counts.
+_BUDGET_SECONDS = 2.5
+_MAX_RUNS = 5
+
+
+class Request(NamedTuple):
+    phase: str  # "decode" or "prefill"
+    batch: int
+    context: int
+
+    @classmethod
+    def parse(cls, phase: str, text: str) -> "Request":
+        """Reads "16x1024" or "16x1K"."""
+        match = re.fullmatch(r"\s*0*([1-9]\d*)\s*x\s*0*([1-9]\d*)(k?)\s*", text, re.IGNORECASE)
+        if match is None:
+            raise ValueError(f"--{phase} is {text!r}, needs BATCHxCONTEXT, such as 16x1K or 1x500")
+        return cls(phase, int(match[1]), int(match[2]) * (1024 if match[3] else 1))
+
+    @property
+    def name(self) -> str:
+        return f"{self.phase} {self.batch} x {abbreviated(self.context)}"
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.batch * (1 if self.phase == "decode" else self.context)
+
+    @property
+    def shortest_output(self) -> int:
+        return SHORT_OUTPUT if self.phase == "decode" else 1
+
+
+def abbreviated(tokens: int) -> str:
+    return f"{tokens // 1024}K" if tokens % 1024 == 0 else str(tokens)
+
+
+def generate(model: Any, request: Request, new_tokens: int) -> float:
+    """Samples `new_tokens` after the request's random prompts. Returns the seconds it took."""
+    vocabulary = model.get_input_embeddings().num_embeddings
+    generator = torch.Generator().manual_seed(0)
+    prompts = torch.randint(vocabulary, (request.batch, request.context), generator=generator)
+    prompts = prompts.to(model.device)
+    mask = torch.ones_like(prompts)
+    start = time.perf_counter()
+    output = model.generate(
+        prompts,
+        attention_mask=mask,
+        min_new_tokens=new_tokens,
+        max_new_tokens=new_tokens,
+        do_sample=True,
+        temperature=1.0,
+        top_k=20,
+        top_p=0.95,
+    )
+    output[:, -1].cpu()  # waits for the device
+    seconds = time.perf_counter() - start
+    if (made := output.shape[1] - request.context) != new_tokens:
+        raise RuntimeError(f"the model made {made} tokens, not {new_tokens}")
+    return seconds
+
+
+def seconds_per_step(model: Any, request: Request, steps: int) -> float:
+    """A prefill is the whole call for one token; decode is the difference of two output lengths."""
+    short = request.shortest_output
+    lengths = [short, short + steps] if request.phase == "decode" else [short]
+    runs: list[list[float]] = []
+    while len(runs) < _MAX_RUNS and sum(map(sum, runs)) < _BUDGET_SECONDS:
+        runs.append([generate(model, request, length) for length in lengths])
+    fastest = [min(seconds) for seconds in zip(*runs, strict=True)]
+    if request.phase == "prefill":
+        return fastest[0]
+    if fastest[1] <= fastest[0]:
+        raise RuntimeError("the prompt's time varies by more than decoding takes; raise --tokens")
+    return (fastest[1] - fastest[0]) / steps

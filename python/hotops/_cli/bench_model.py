@@ -1,0 +1,163 @@
+"""`hotops bench model`."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import typer
+
+from hotops._cli.bench_common import (
+    SmsOption,
+    begin_report,
+    figure,
+    finish_report,
+    outcome,
+    peers_of,
+    print_heading,
+    share,
+)
+from hotops._cli.options import DeviceOption, DType, DTypeOption, find_device
+from hotops._cli.output import JsonFlag, print_progress, print_table
+
+_DEFAULT_MODELS = {"cuda": "qwen3.6-35b-a3b", "cpu": "smollm2-135m"}
+
+
+def _requests_option(phase: str) -> Any:
+    return typer.Option(metavar="BATCHxCONTEXT", help=f"A {phase} case, such as 16x1K. Repeatable.")
+
+
+def bench_model(
+    model: Annotated[
+        str | None,
+        typer.Argument(
+            help="A checkpoint, or a shape with random weights: "
+            "qwen3.6-35b-a3b (the default on a GPU), qwen3-30b-a3b or smollm2-135m (on the CPU)."
+        ),
+    ] = None,
+    decode: Annotated[list[str] | None, _requests_option("decode")] = None,
+    prefill: Annotated[list[str] | None, _requests_option("prefill")] = None,
+    tokens: Annotated[
+        int | None, typer.Option(min=1, help="The difference between the two output lengths.")
+    ] = None,
+    layers: Annotated[
+        int | None, typer.Option(min=1, help="Give a shape this many layers.")
+    ] = None,
+    breakdown: Annotated[
+        bool, typer.Option("--breakdown", help="Show where a step's time goes.")
+    ] = False,
+    with_peers: Annotated[
+        bool,
+        typer.Option(
+            "--peers/--no-peers", help="Also time the unpatched model and, on the CPU, llama.cpp."
+        ),
+    ] = True,
+    device: DeviceOption = None,
+    dtype: DTypeOption = DType.BFLOAT16,
+    sms: SmsOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Time a model's decode and prefill through model.generate."""
+    from hotops._bench.requests import Request
+
+    requests = [Request.parse("decode", text) for text in decode or ()]
+    requests += [Request.parse("prefill", text) for text in prefill or ()]
+    where = find_device(device)
+
+    from hotops._bench import model as benchmark
+    from hotops._bench.machine import confined
+    from hotops._bench.models import find_model, weight_bytes
+    from hotops._bench.peers import version_of
+
+    name = _DEFAULT_MODELS[where.type] if model is None else model
+    with confined(where, sms):
+        loaded = find_model(name, where, dtype.in_torch(), layers)
+        report, ceilings = begin_report("model", where, dtype.in_torch(), sms)
+        report["versions"]["transformers"] = version_of("transformers")
+        report |= {"model": name, "layers": layers, "weight_bytes": weight_bytes(loaded)}
+        report["rows"] = benchmark.bench_model(
+            loaded,
+            requests or benchmark.DEFAULT_REQUESTS[where.type],
+            ceilings,
+            steps=tokens,
+            with_peers=with_peers,
+            with_breakdown=breakdown,
+            progress=print_progress,
+        )
+    finish_report(report, as_json, print_report)
+
+
+def print_report(report: dict[str, Any]) -> None:
+    rows, peers = report["rows"], peers_of(report)
+    print_heading(report)
+    cut = f", cut to {report['layers']} layers" if report["layers"] else ""
+    print(f"{report['model']}{cut}: {_gib(report['weight_bytes'])} GiB of weights\n")
+    figures = ["hotops", *peers, "limit", "of limit", "ms a step", "GB a step", "experts"]
+    print_table(["tokens/s", *figures], (_speeds(row, peers) for row in rows), numeric=figures)
+    if any(row.get("experts_touched") for row in rows):
+        print("The limit counts the experts that the step really touched, shown for a mean layer.")
+    print()
+    figures = ["peak", "unpatched peak", "cache and states", "the rest, in decode"]
+    print_table(["GiB", *figures], map(_memory, rows), numeric=figures)
+    for row in rows:
+        if "breakdown" in row:
+            print()
+            _print_breakdown(row["name"], row["breakdown"])
+
+
+def _speeds(row: dict[str, Any], peers: list[str]) -> list[str]:
+    def peer_cell(result: dict[str, Any] | None) -> str:
+        cell = outcome(result, "tokens_per_s")
+        if result is None or "error" in result or "error" in row:
+            return cell
+        return f"{cell} ({row['tokens_per_s'] / result['tokens_per_s']:.2f}x)"
+
+    cells = [row["name"], outcome(row, "tokens_per_s")]
+    cells += [peer_cell(row["peers"].get(peer)) for peer in peers]
+    if "error" in row:
+        return cells
+    return [
+        *cells,
+        figure(row["limit_tokens_per_s"]),
+        share(row["tokens_per_s"], row["limit_tokens_per_s"]),
+        figure(row["step_us"] / 1e3),
+        figure(row["step_bytes"] / 1e9),
+        figure(row["experts_touched"]),
+    ]
+
+
+def _gib(size: int | None) -> str:
+    return "" if size is None else f"{size / 2**30:.3f}"
+
+
+def _memory(row: dict[str, Any]) -> list[str]:
+    unpatched = row["peers"].get("transformers", {}).get("peak_bytes")
+    sizes = row.get("peak_bytes"), unpatched, row.get("past_bytes"), row.get("working_bytes")
+    return [row["name"], *map(_gib, sizes)]
+
+
+def _print_breakdown(name: str, breakdown: dict[str, Any]) -> None:
+    if "error" in breakdown:
+        print(f"No breakdown of {name}: {breakdown['error']}")
+        return
+    total = sum(row["us"] for row in breakdown["rows"])
+    limit = sum(row["limit_us"] or 0 for row in breakdown["rows"])
+
+    def lines(row: dict[str, Any]) -> Iterator[list[str]]:
+        us, calls, kernels = row["us"], row["calls"], row["kernels"]
+        yield [
+            row["name"],
+            str(calls),
+            figure(us / calls),
+            figure(row["limit_us"] and row["limit_us"] / calls),
+            share(row["limit_us"], us),
+            figure(us),
+            share(us, total),
+            next(iter(kernels)) if len(kernels) == 1 else "",
+        ]
+        if len(kernels) > 1:
+            for kernel, part in kernels.items():
+                yield ["", "", figure(part / calls), "", "", figure(part), "", kernel]
+
+    rows = [*breakdown["rows"], {"name": "step", "calls": 1, "us": total, "limit_us": limit}]
+    figures = ["calls", "us a call", "limit", "of limit", "us a step", "share"]
+    cells = (line for row in rows for line in lines({"kernels": {}} | row))
+    print_table([name, *figures, "kernel"], cells, numeric=figures)
