@@ -51,6 +51,16 @@ def hardware(device: str | torch.device = "cpu") -> dict[str, Any]:
     return dict(ask("hardware", ordinal))
 
 
+def profile(name_or_path: str) -> dict[str, Any]:
+    """A named profile's figures, or a profile file's."""
+    return dict(ask("profile", name_or_path))
+
+
+def profile_sources() -> dict[str, str]:
+    """Each named profile, and where its figures come from."""
+    return dict(ask("profile_sources"))
+
+
 def kernels() -> dict[str, dict[str, list[str]]]:
     """Each kernel's "cpu" instruction sets and, if the GPU library loads, its "gpu" tiers."""
     with suppress(RuntimeError):  # Asking about a card loads that library.
@@ -86,7 +96,8 @@ def settings(**values: str | bool | os.PathLike[str] | None) -> Iterator[None]:
 def trace(plan_for: str | None = None) -> Iterator[list[Launch]]:
     """Gives a list that holds this thread's launches once the block ends.
 
-    With `plan_for`, a hardware profile, ops choose their launches for it and run nothing.
+    With `plan_for`, a hardware profile or "cuda:N", ops choose their launches for it and run
+    nothing.
     """
     launches: list[Launch] = []
     ask("begin_trace", plan_for)
@@ -98,7 +109,7 @@ def trace(plan_for: str | None = None) -> Iterator[list[Launch]]:
 
 @contextmanager
 def forced(policies: Mapping[str, str]) -> Iterator[None]:
-    """Makes each named kernel run the given policy, wherever that is among its candidates."""
+    """Makes each kernel, or "kernel shape", run the given policy wherever it is a candidate."""
     before = {kernel: ask("force", kernel, policy) for kernel, policy in policies.items()}
     try:
         yield

@@ -23,9 +23,9 @@ Call::Call(const char* op, Context& context, Device device)
       settings_(Settings::current()) {
   GpuBackend* backend = installed_gpu_backend();
   if (inspection_.plan_for) {
-    hardware_ = &*inspection_.plan_for;
+    card_ = &*inspection_.plan_for;
   } else if (!device.is_cpu() || (backend != nullptr && backend->takes_cpu_tensors())) {
-    hardware_ = &settings_->hardware(device);
+    card_ = &settings_->card(device);
     previous_device_ = gpu_backend().make_current(device);
   }
 }
@@ -99,7 +99,8 @@ bool Call::inspected() const {
 }
 
 std::optional<size_t> Call::steer(LaunchRecord& record) const {
-  const auto forced = inspection_.forced.find(record.kernel);
+  auto forced = inspection_.forced.find(record.kernel + " " + record.shape);
+  if (forced == inspection_.forced.end()) forced = inspection_.forced.find(record.kernel);
   if (forced == inspection_.forced.end()) return {};
   const auto found = std::find(record.candidates.begin(), record.candidates.end(), forced->second);
   if (found == record.candidates.end()) return {};

@@ -24,8 +24,9 @@ class Call {
   const char* op() const { return op_; }
   Context& context() const { return context_; }
   Device device() const { return device_; }
-  bool on_gpu() const { return hardware_ != nullptr; }
-  const Hardware& hardware() const { return *hardware_; }  // on the GPU only
+  bool on_gpu() const { return card_ != nullptr; }
+  const Hardware& hardware() const { return card_->hardware; }  // on the GPU only
+  const Winners& winners() const { return card_->winners; }     // likewise
   CpuIsa cpu_isa() const;
   bool plans_only() const { return inspection_.plan_for.has_value(); }
 
@@ -68,7 +69,7 @@ class Call {
 
   // Describing launches takes time, so it is done only if someone traces, logs or steers them.
   bool inspected() const;
-  // The index among record.candidates that was asked for in place of the first, if any.
+  // The index among record.candidates that was forced, if any.
   std::optional<size_t> steer(LaunchRecord& record) const;
   void report(LaunchRecord record) const;
 
@@ -79,7 +80,7 @@ class Call {
   Device previous_device_;
   Inspection& inspection_;
   std::shared_ptr<const Settings> settings_;
-  const Hardware* hardware_ = nullptr;
+  const Card* card_ = nullptr;
   std::vector<std::vector<char>> host_copies_;
 };
 

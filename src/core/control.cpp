@@ -31,6 +31,13 @@ Json to_json(const LaunchRecord& record) {
                        {"candidates", Json::array(record.candidates)}});
 }
 
+// A profile, or "cuda:N" for that card with its tuned table.
+Card card_to_plan_for(const std::string& name) {
+  const std::string device = "cuda:";
+  if (name.rfind(device, 0) != 0) return {find_profile(name)};
+  return Settings::current()->card(Device::cuda(std::stoi(name.substr(device.size()))));
+}
+
 }  // namespace
 
 const char* answer(const std::function<Json()>& body) {
@@ -91,7 +98,7 @@ const char* hotops_begin_trace(const char* plan_for) {
   return answer([&] {
     Inspection& inspection = Inspection::of_this_thread();
     if (inspection.trace) throw ArgumentError("this thread is being traced already");
-    if (plan_for != nullptr) inspection.plan_for = find_profile(plan_for);
+    if (plan_for != nullptr) inspection.plan_for = card_to_plan_for(plan_for);
     inspection.trace.emplace();
     return true;
   });

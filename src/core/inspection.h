@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/policy.h"
+#include "core/tuned_table.h"
 
 namespace hotops {
 
@@ -22,8 +23,9 @@ struct LaunchRecord {
 
 struct Inspection {
   std::optional<std::vector<LaunchRecord>> trace;  // collected while present
-  std::optional<Hardware> plan_for;                // choose for this card, and run nothing
-  std::map<std::string, std::string> forced;       // kernel -> the candidate to run, if it is one
+  std::optional<Card> plan_for;                    // choose for this card, and run nothing
+  // From a kernel, or a kernel and a shape, to the candidate to run, if it is one.
+  std::map<std::string, std::string> forced;
 
   static Inspection& of_this_thread();
 };

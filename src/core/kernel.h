@@ -71,20 +71,35 @@ class Kernel : public KernelSlots {
       throw DeviceError(text(call.op(), ": no launch of ", name, " (", problem.describe(),
                              ") fits ", call.hardware().name));
     }
-    const LaunchPolicy& policy = policies[call.inspected() ? inspect(call, problem, policies) : 0];
+    const size_t best = call.winners().empty() ? 0 : tuned(call.winners(), problem, policies);
+    const LaunchPolicy& policy =
+        policies[call.inspected() ? inspect(call, problem, policies, best) : best];
     if (call.plans_only()) return;
     reinterpret_cast<GpuFunction>(gpu[static_cast<int>(policy.tier)])(call, problem, policy);
   }
 
-  // Reports the launch, and returns the index of the policy to run.
-  size_t inspect(Call& call, const Problem& problem,
-                 const std::vector<LaunchPolicy>& policies) const {
-    LaunchRecord record{"", name, "", problem.describe(), "", policies.front()};
-    for (const LaunchPolicy& policy : policies) {
-      record.candidates.push_back(
-          text(name_of(policy.tier), " threads=", policy.threads, " ", policy.describe()));
+  static std::string label(const LaunchPolicy& policy) {
+    return name_of(policy.tier) + (" " + fields("threads", policy.threads)) + " " +
+           policy.describe();
+  }
+
+  // The index of the stored winner, or 0 if there is none or it is no longer a candidate.
+  size_t tuned(const Winners& winners, const Problem& problem,
+               const std::vector<LaunchPolicy>& policies) const {
+    const auto winner = winners.find(name + (" " + problem.describe()));
+    for (size_t i = 1; winner != winners.end() && i < policies.size(); ++i) {
+      if (label(policies[i]) == winner->second) return i;
     }
-    const size_t chosen = call.steer(record).value_or(0);
+    return 0;
+  }
+
+  // Reports the launch, and returns the index of the policy to run.
+  size_t inspect(Call& call, const Problem& problem, const std::vector<LaunchPolicy>& policies,
+                 size_t best) const {
+    LaunchRecord record{"", name, "", problem.describe(), "", policies.front()};
+    for (const LaunchPolicy& policy : policies) record.candidates.push_back(label(policy));
+    if (best > 0) record.launch.why = "tuned";
+    const size_t chosen = call.steer(record).value_or(best);
     const char* why = record.launch.why;
     record.launch = policies[chosen];
     record.launch.why = why;

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <string>
+#include <type_traits>
 #include <vector>
 
 #include "core/text.h"
@@ -48,14 +49,24 @@ inline int pack_length(const Hardware& hardware, DType dtype, bool aligned) {
 // tuning.
 inline int64_t bucket(int64_t size) { return next_power_of_two(size); }
 
-// "a=1 b=2", from fields("a", 1, "b", 2).
 template <class Value, class... Rest>
-std::string fields(const char* name, const Value& value, const Rest&... rest) {
-  if constexpr (sizeof...(Rest) == 0) {
-    return text(name, "=", value);
+void append_fields(std::string& line, const char* name, const Value& value, const Rest&... rest) {
+  line.append(name).push_back('=');
+  if constexpr (std::is_integral_v<Value>) {
+    line += std::to_string(value);
   } else {
-    return text(name, "=", value, " ", fields(rest...));
+    line += value;
   }
+  if constexpr (sizeof...(Rest) > 0) append_fields(line += ' ', rest...);
+}
+
+// "a=1 b=2", from fields("a", 1, "b", 2). A tuned card calls it at each launch, so it uses no
+// stream.
+template <class... Parts>
+std::string fields(const Parts&... parts) {
+  std::string line;
+  append_fields(line, parts...);
+  return line;
 }
 
 }  // namespace hotops

@@ -1,27 +1,164 @@
 #include "core/profiles.h"
 
-#include "core/text.h"
+#include <strings.h>
+
+#include <filesystem>
+
+#include "core/numerics.h"
 #include "hotops/error.h"
 
 namespace hotops {
+namespace {
 
-Hardware find_profile(const std::string& name) {
-  constexpr int kKiB = 1024;
-  constexpr int64_t kMiB = 1 << 20;
-  constexpr int64_t kGiB = 1 << 30;
-  const auto bi_v100 = [](const char* variant, int shared_bytes) {
-    return Hardware{variant,      GpuTier::portable, 16, 64,       1024,      2048, 65536,
-                    shared_bytes, 128 * kKiB,        16, 6 * kMiB, 32 * kGiB, 600};
-  };
-  std::string known;
-  for (const Hardware& profile : {Hardware{"h200", GpuTier::sm90, 132, 32, 1024, 2048, 65536,
-                                           227 * kKiB, 228 * kKiB, 16, 60 * kMiB, 139 * kGiB, 4800},
-                                  bi_v100("bi-v100", 128 * kKiB), bi_v100("bi-v100-48k", 48 * kKiB),
-                                  bi_v100("bi-v100-32k", 32 * kKiB)}) {
-    if (profile.name == name) return profile;
-    known += (known.empty() ? "" : ", ") + profile.name;
+constexpr const char* kKind = "hotops_profile";
+constexpr int kFormat = 1;
+
+constexpr int kKiB = 1 << 10;
+constexpr int64_t kMiB = 1 << 20;
+constexpr int64_t kGiB = 1 << 30;
+
+// What NVIDIA fixes for a compute capability.
+struct Generation {
+  GpuTier tier;
+  int threads_per_sm;
+  int shared_kib_per_block;
+  int shared_kib_per_sm;
+};
+constexpr Generation kTuring{GpuTier::portable, 1024, 64, 64};
+constexpr Generation kAmpere{GpuTier::sm80, 2048, 163, 164};
+constexpr Generation kAda{GpuTier::sm80, 1536, 99, 100};
+constexpr Generation kHopper{GpuTier::sm90, 2048, 227, 228};
+
+Hardware card(const char* name, const Generation& generation, int sms, int l2_mib, int memory_gib,
+              int bandwidth_gbps) {
+  Hardware hardware{name, generation.tier, sms};
+  hardware.threads_per_block = 1024;
+  hardware.threads_per_sm = generation.threads_per_sm;
+  hardware.registers_per_sm = 65536;
+  hardware.shared_bytes_per_block = generation.shared_kib_per_block * kKiB;
+  hardware.shared_bytes_per_sm = generation.shared_kib_per_sm * kKiB;
+  hardware.l2_bytes = l2_mib * kMiB;
+  hardware.memory_bytes = memory_gib * kGiB;
+  hardware.bandwidth_gbps = bandwidth_gbps;
+  return hardware;
+}
+
+std::string published(const char* product) {
+  return text("NVIDIA's published figures for the ", product,
+              ", not read from a card. Memory is an estimate of what the driver leaves.");
+}
+
+Profile bi_v100(const char* name, int shared_kib, const char* shared_source) {
+  Hardware hardware = card(name, {GpuTier::portable, 2048, shared_kib, 128}, 16, 6, 32, 600);
+  hardware.lanes = 64;
+  return {hardware,
+          text("Users' reports of the Iluvatar BI-V100: SMs, lanes, memory, bandwidth and ",
+               shared_source, ". Assumed: threads, registers, L2 and load width.")};
+}
+
+// The bounds keep the policies' arithmetic from overflowing or dividing by zero.
+struct Figure {
+  const char* key;
+  int Hardware::*member;
+  int least;
+  int most;
+  bool power_of_two;
+};
+constexpr Figure kFigures[] = {
+    {"sms", &Hardware::sms, 1, 1024, false},
+    {"lanes", &Hardware::lanes, 32, 64, true},
+    {"threads_per_block", &Hardware::threads_per_block, 64, 1 << 14, true},
+    {"threads_per_sm", &Hardware::threads_per_sm, 64, 1 << 16, false},
+    {"registers_per_sm", &Hardware::registers_per_sm, 1 << 14, 1 << 20, false},
+    {"shared_bytes_per_block", &Hardware::shared_bytes_per_block, kKiB, 16 * kMiB, false},
+    {"shared_bytes_per_sm", &Hardware::shared_bytes_per_sm, kKiB, 16 * kMiB, false},
+    {"load_bytes", &Hardware::load_bytes, 4, 16, true},
+    {"bandwidth_gbps", &Hardware::bandwidth_gbps, 0, 1000000, false},
+};
+
+GpuTier take_tier(EntryFile& file) {
+  const std::string name = file.take("tier");
+  for (const GpuTier tier : {GpuTier::portable, GpuTier::sm80, GpuTier::sm90}) {
+    if (name == name_of(tier)) return tier;
   }
-  throw ArgumentError(text("no hardware profile is named '", name, "'; there are ", known));
+  file.refuse("tier", "tier is '", name, "', needs one of sm90, sm80, portable");
+}
+
+Hardware read_profile(const std::string& path) {
+  EntryFile file(path, kKind, kFormat);
+  // Before anything is missed, since a misspelt key is the likelier cause.
+  const std::string known = "\n" + hardware_entries({});
+  for (const auto& [key, value] : file.rest()) {
+    if (known.find("\n" + key + ":") == std::string::npos) {
+      file.refuse(key, "a profile has no key '", key, "'");
+    }
+  }
+  Hardware hardware = take_hardware(file);
+  if (hardware.shared_bytes_per_block > hardware.shared_bytes_per_sm) {
+    file.refuse("shared_bytes_per_block", "a block cannot have more shared memory than an SM");
+  }
+  return hardware;
+}
+
+}  // namespace
+
+const std::vector<Profile>& named_profiles() {
+  static const std::vector<Profile> profiles = {
+      {card("h200", kHopper, 132, 60, 139, 4800),
+       "Read from an H200's driver, with memory and bandwidth rounded down."},
+      {card("h100", kHopper, 132, 50, 79, 3350), published("H100 SXM")},
+      {card("a100", kAmpere, 108, 40, 79, 2039), published("A100 SXM 80GB")},
+      {card("l4", kAda, 58, 48, 22, 300), published("L4")},
+      {card("rtx-4090", kAda, 128, 72, 23, 1008), published("GeForce RTX 4090")},
+      {card("t4", kTuring, 40, 4, 14, 320), published("T4")},
+      bi_v100("bi-v100", 128, "shared memory"),
+      bi_v100("bi-v100-48k", 48, "the 48 KiB a block that some vendor builds of vLLM declare"),
+      bi_v100("bi-v100-32k", 32, "the 32 KiB a block that some vendor builds of vLLM declare"),
+  };
+  return profiles;
+}
+
+Hardware find_profile(const std::string& name_or_path) {
+  std::string known;
+  for (const auto& [hardware, source] : named_profiles()) {
+    if (strcasecmp(hardware.name.c_str(), name_or_path.c_str()) == 0) return hardware;
+    known += (known.empty() ? "" : ", ") + hardware.name;
+  }
+  std::error_code error;
+  if (std::filesystem::exists(name_or_path, error) || error) return read_profile(name_or_path);
+  throw ArgumentError(
+      text("no hardware profile or file is named '", name_or_path, "'; the profiles are ", known));
+}
+
+std::string profile_text(const Hardware& hardware) {
+  return text("# A hardware profile, read from the card's driver but for load_bytes.\n",
+              "# To use it, set HOTOPS_HARDWARE to this file's path.\n", kKind, ": ", kFormat, "\n",
+              hardware_entries(hardware));
+}
+
+std::string hardware_entries(const Hardware& hardware) {
+  std::string lines = text("name: ", hardware.name, "\ntier: ", name_of(hardware.tier), "\n");
+  for (const Figure& figure : kFigures) {
+    const int value = hardware.*figure.member;
+    const bool is_size = std::string_view(figure.key).find("bytes") != std::string_view::npos;
+    lines += is_size ? size_entry(figure.key, value) : text(figure.key, ": ", value, "\n");
+  }
+  return lines + size_entry("l2_bytes", hardware.l2_bytes) +
+         size_entry("memory_bytes", hardware.memory_bytes);
+}
+
+Hardware take_hardware(EntryFile& file) {
+  Hardware hardware{file.take("name"), take_tier(file)};
+  for (const Figure& figure : kFigures) {
+    const int64_t value = file.take_number(figure.key, figure.least, figure.most);
+    if (figure.power_of_two && next_power_of_two(value) != value) {
+      file.refuse(figure.key, figure.key, " is ", value, ", needs a power of two");
+    }
+    hardware.*figure.member = static_cast<int>(value);
+  }
+  hardware.l2_bytes = file.take_number("l2_bytes", 0, 16 * kGiB);
+  hardware.memory_bytes = file.take_number("memory_bytes", kMiB, kMiB * kGiB);
+  return hardware;
 }
 
 }  // namespace hotops

@@ -1,13 +1,29 @@
-// Descriptions of cards that need not be present.
+// Descriptions of cards that need not be present: built in, or in a user's file.
 #pragma once
 
 #include <string>
+#include <vector>
 
+#include "core/entry_file.h"
 #include "hotops/hardware.h"
 
 namespace hotops {
 
-// Throws, listing the known names, if there is none.
-Hardware find_profile(const std::string& name);
+struct Profile {
+  Hardware hardware;
+  std::string source;  // of its figures
+};
+
+const std::vector<Profile>& named_profiles();
+
+// The profile of that name, or else in that file. Throws, listing the names, if there is neither.
+Hardware find_profile(const std::string& name_or_path);
+
+// What a profile file holds.
+std::string profile_text(const Hardware& hardware);
+
+// The entries that describe a card, in profile files and tuned tables alike.
+std::string hardware_entries(const Hardware& hardware);
+Hardware take_hardware(EntryFile& file);
 
 }  // namespace hotops

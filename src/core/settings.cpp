@@ -31,6 +31,12 @@ Level cap(const char* name, Level highest) {
   throw ArgumentError(text(name, " is '", value, "', needs one of ", known));
 }
 
+std::string tuning_folder() {
+  if (!variable("HOTOPS_TUNING").empty()) return variable("HOTOPS_TUNING");
+  const std::string cache = variable("XDG_CACHE_HOME");
+  return (cache.empty() ? variable("HOME") + "/.cache" : cache) + "/hotops";
+}
+
 CpuIsa best_cpu_isa() {
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
@@ -61,7 +67,8 @@ Hardware within(Hardware profile, const Hardware& card) {
 Settings::Settings()
     : cpu_isa_(std::min(best_cpu_isa(), cap("HOTOPS_CPU_ISA", CpuIsa::avx512))),
       tier_cap_(cap("HOTOPS_GPU_TIER", GpuTier::sm90)),
-      debug_(variable("HOTOPS_DEBUG") == "1") {
+      debug_(variable("HOTOPS_DEBUG") == "1"),
+      tuning_folder_(tuning_folder()) {
   const std::string profile = variable("HOTOPS_HARDWARE");
   if (!profile.empty()) profile_ = find_profile(profile);
 }
@@ -74,13 +81,24 @@ std::shared_ptr<const Settings> Settings::current() {
 
 void Settings::reload() { std::atomic_store(&snapshot, std::make_shared<const Settings>()); }
 
-const Hardware& Settings::hardware(Device device) const {
-  const std::lock_guard lock(mutex_);
-  if (const auto known = cards_.find(device.gpu); known != cards_.end()) return known->second;
-  Hardware card = gpu_backend().describe(device);
+Hardware Settings::capped(Hardware card) const {
   if (profile_) card = within(*profile_, card);
   card.tier = std::min(card.tier, tier_cap_);
-  return cards_[device.gpu] = card;
+  return card;
+}
+
+const Card& Settings::card(Device device) const {
+  const std::lock_guard lock(mutex_);
+  if (const auto known = cards_.find(device.gpu); known != cards_.end()) return known->second;
+  const Hardware real = gpu_backend().describe(device);
+  Card card{capped(real)};
+  card.winners = TunedTable(tuning_folder_, real.name, card.hardware).read_or_warn();
+  return cards_[device.gpu] = std::move(card);
+}
+
+TunedTable Settings::tuned_table(Device device) const {
+  const Hardware real = gpu_backend().describe(device);
+  return {tuning_folder_, real.name, capped(real)};
 }
 
 const char* name_of(CpuIsa isa) {
@@ -93,7 +111,7 @@ const char* name_of(GpuTier tier) {
   return kNames[static_cast<int>(tier)];
 }
 
-Hardware gpu_hardware(Device device) { return Settings::current()->hardware(device); }
+Hardware gpu_hardware(Device device) { return Settings::current()->card(device).hardware; }
 
 CpuIsa cpu_isa() { return Settings::current()->cpu_isa(); }
 

@@ -6,7 +6,7 @@
 #include <mutex>
 #include <optional>
 
-#include "hotops/hardware.h"
+#include "core/tuned_table.h"
 
 namespace hotops {
 
@@ -20,16 +20,20 @@ class Settings {
 
   CpuIsa cpu_isa() const { return cpu_isa_; }
   bool debug() const { return debug_; }
-  const Hardware& hardware(Device device) const;
+  const Card& card(Device device) const;
+  TunedTable tuned_table(Device device) const;
 
  private:
+  Hardware capped(Hardware card) const;
+
   CpuIsa cpu_isa_;
   GpuTier tier_cap_;
   std::optional<Hardware> profile_;
   bool debug_;
+  std::string tuning_folder_;
 
   mutable std::mutex mutex_;
-  mutable std::map<int, Hardware> cards_;
+  mutable std::map<int, Card> cards_;
 };
 
 }  // namespace hotops

@@ -69,9 +69,9 @@ class EmulatedTarget(Target):
 TARGETS = {
     name: EmulatedTarget("cpu", tier, True, name, profile)
     for name, tier, profile in [
-        ("lanes32", "portable", "h200"),
+        ("lanes32", "portable", "t4"),
         ("lanes64", "portable", "bi-v100"),
-        ("sm80", "sm80", "h200"),
+        ("sm80", "sm80", "a100"),
         # All that Hopper runs, clusters too, but for the *_sm90.cu files.
         ("sm90", "sm90", "h200"),
     ]
