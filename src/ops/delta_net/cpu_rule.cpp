@@ -1,104 +1,144 @@
-// A task is one value head of one sequence. The rows of its state never mix, so a few at a time
-// stay in L1 for a whole chunk of tokens.
+// A task is one value head of one sequence. Its state is held in panels, with the value axis on the
+// lanes: those never mix, so one panel at a time stays in L1 for a whole chunk of tokens.
 #include "cpu/functions.h"
 #include "cpu/threads.h"
+#include "cpu/tiles.h"
 #include "ops/delta_net/kernels.h"
 
 namespace hotops::HOTOPS_ISA {
 namespace {
 
 constexpr int kChunkTokens = 16;
-constexpr int kRows = 4;
 
-// In whole vectors, padded with zeros.
 struct alignas(kCacheLine) Token {
   float q[kMaxDeltaHeadSize];
   float k[kMaxDeltaHeadSize];
-  float values[kMaxDeltaHeadSize];  // v, which the output replaces
+  PanelRow values[kMaxDeltaHeadSize / kPanelWidth];  // v, which the output replaces
   float decay;
   float rate;
-  float overlap;  // q . k
 };
 
 template <class T>
 void prepare(const DeltaRuleProblem& p, int64_t t, int head, Token& token) {
-  const T* q = p.q.at<T>(t, head / p.heads_per_key());
-  const T* k = p.k.at<T>(t, head / p.heads_per_key());
-  const auto unit_factor = [&](const T* x) {
-    return p.l2norm ? 1 / sqrtf(sum_of_squares(x, p.key_size) + kL2NormEps) : 1;
+  const auto scaled = [&](float* to, const T* from, float scale) {
+    if (p.l2norm) scale /= sqrtf(sum_of_squares(from, p.key_size) + kL2NormEps);
+    for_each_vector(p.key_size,
+                    [=](int64_t i, auto count) { store(to + i, load(from + i, count) * scale); });
   };
-  const float q_factor = p.scale * unit_factor(q);
-  const float k_factor = unit_factor(k);
-  Floats overlap = {};
-  for_each_vector(p.key_size, [&](int64_t i, auto count) {
-    const Floats query = load(q + i, count) * q_factor;
-    const Floats key = load(k + i, count) * k_factor;
-    overlap += query * key;
-    store(token.q + i, query);
-    store(token.k + i, key);
-  });
-  widen(token.values, p.v.at<T>(t, head), p.value_size);
+  scaled(token.q, p.q.at<T>(t, head / p.heads_per_key()), p.scale);
+  scaled(token.k, p.k.at<T>(t, head / p.heads_per_key()), 1);
+  token.values[(p.value_size - 1) / kPanelWidth] = {};
+  widen(reinterpret_cast<float*>(token.values), p.v.at<T>(t, head), p.value_size);
   token.decay = expf(p.gates.log_decay(t, head));
   token.rate = p.gates.rate(t, head);
-  token.overlap = sum_of(overlap);
 }
 
-using StateRows = float[kRows][kMaxDeltaHeadSize];
+// Takes one panel of the state through some tokens. A single pass updates it, and multiplies it by
+// this token's query and the next one's key.
+void advance(PanelRow* state, int panel, int key_size, Token* tokens, int count) {
+  PanelRow recalled = {};
+  for (int i = 0; i < key_size; ++i) {
+    for (int v = 0; v < kPanelVectors; ++v)
+      recalled.vectors[v] += state[i].vectors[v] * tokens->k[i];
+  }
+  for (int t = 0; t < count; ++t) {
+    Token& token = tokens[t];
+    const float* next_key = tokens[lesser(t + 1, count - 1)].k;
+    const float decay = token.decay;
+    PanelRow correction;
+    for (int v = 0; v < kPanelVectors; ++v) {
+      correction.vectors[v] =
+          token.rate * (token.values[panel].vectors[v] - decay * recalled.vectors[v]);
+    }
+    PanelRow out = recalled = {};
+    for (int i = 0; i < key_size; ++i) {
+      const float k = token.k[i], q = token.q[i], next = next_key[i];
+      for (int v = 0; v < kPanelVectors; ++v) {
+        const Floats updated = state[i].vectors[v] * decay + correction.vectors[v] * k;
+        state[i].vectors[v] = updated;
+        out.vectors[v] += updated * q;
+        recalled.vectors[v] += updated * next;
+      }
+    }
+    token.values[panel] = out;
+  }
+}
 
-// One token's step on the rows from `first_row` on. Both products come from the old state, in one
-// pass: the new state times q is decay * (S q) + correction * (k . q).
-HOTOPS_INLINE void step(StateRows& state, int key_size, int first_row, Token& token) {
-  Floats with_k[kRows] = {};
-  Floats with_q[kRows] = {};
-  for (int i = 0; i < key_size; i += kLanes) {
-    HOTOPS_UNROLLED
-    for (int r = 0; r < kRows; ++r) {
-      with_k[r] += load(state[r] + i) * load(token.k + i);
-      with_q[r] += load(state[r] + i) * load(token.q + i);
+// One head's state, between where it is stored and a worker's panels.
+class HeldState {
+ public:
+  // In PanelRows.
+  static int length(const DeltaShape& shape) { return panels(shape) * panel_length(shape); }
+  static int panels(const DeltaShape& shape) { return ceil_div(shape.value_size, kPanelWidth); }
+
+  HeldState(const DeltaRuleProblem& p, int64_t slot, int head, PanelRow* memory)
+      : p_(p), stored_(p.state.at<float>(slot, head)), memory_(memory) {}
+
+  PanelRow* panel(int64_t index) const { return memory_ + index * panel_length(p_); }
+
+  void clear() const { std::fill_n(memory_, length(p_), PanelRow{}); }
+
+  void read() const {
+    if (p_.state.stride[2] == 1) {
+      std::fill_n(panel(panels(p_) - 1), p_.key_size, PanelRow{});
+      for_each_stored_vector([](Floats& held, float* at, auto count) { held = load(at, count); });
+      return;
+    }
+    for (int first = 0; first < p_.value_size; first += kPanelWidth) {
+      pack_panel(panel(first / kPanelWidth), p_.value_size - first, p_.key_size,
+                 [&](int r, int64_t i, auto count) {
+                   if (p_.state.stride[3] == 1) return load(at(first + r, i), count);
+                   Floats gathered = {};
+                   for (int lane = 0; lane < count; ++lane)
+                     gathered[lane] = *at(first + r, i + lane);
+                   return gathered;
+                 });
     }
   }
-  const float decay = token.decay;
-  const float* v = token.values + first_row;
-  const Floats correction = token.rate * (Floats{v[0], v[1], v[2], v[3]} - decay * sums_of(with_k));
-  const Floats out = decay * sums_of(with_q) + correction * token.overlap;
-  memcpy(token.values + first_row, &out, kRows * sizeof(float));
-  for (int i = 0; i < key_size; i += kLanes) {
-    const Floats k = load(token.k + i);
-    HOTOPS_UNROLLED
-    for (int r = 0; r < kRows; ++r)
-      store(state[r] + i, load(state[r] + i) * decay + correction[r] * k);
-  }
-}
 
-void copy_row(float* to, int64_t to_stride, const float* from, int64_t from_stride, int length) {
-  if (to_stride == 1 && from_stride == 1) {
-    memcpy(to, from, length * sizeof(float));
-  } else {
-    for (int i = 0; i < length; ++i) to[i * to_stride] = from[i * from_stride];
-  }
-}
-
-void advance(const DeltaRuleProblem& p, int64_t slot, int head, bool resumes, Token* tokens,
-             int count) {
-  const int64_t stride = p.state.stride[3];
-  for (int first = 0; first < p.value_size; first += kRows) {
-    const int rows = lesser(p.value_size - first, kRows);
-    alignas(kCacheLine) StateRows state;
-    for (int r = 0; r < kRows; ++r) {
-      const int stored = resumes && r < rows ? p.key_size : 0;
-      if (stored > 0)
-        copy_row(state[r], 1, p.state.at<float>(slot, head, first + r), stride, stored);
-      std::fill(state[r] + stored, state[r] + round_up(p.key_size, kLanes), 0.F);
+  void write() const {
+    if (p_.state.stride[2] == 1) {
+      for_each_stored_vector([](Floats& held, float* at, auto count) { store(at, held, count); });
+      return;
     }
-    for (int t = 0; t < count; ++t) step(state, p.key_size, first, tokens[t]);
-    for (int r = 0; r < rows; ++r) {
-      copy_row(p.state.at<float>(slot, head, first + r), stride, state[r], 1, p.key_size);
+    for (int first = 0; first < p_.value_size; first += kPanelWidth) {
+      float rows[kPanelWidth][kMaxDeltaHeadSize];
+      unpack_panel(rows[0], kMaxDeltaHeadSize, panel(first / kPanelWidth), p_.key_size);
+      for (int r = 0; r < lesser(p_.value_size - first, kPanelWidth); ++r) {
+        if (p_.state.stride[3] == 1) {
+          memcpy(at(first + r, 0), rows[r], p_.key_size * sizeof(float));
+        } else {
+          for (int i = 0; i < p_.key_size; ++i) *at(first + r, i) = rows[r][i];
+        }
+      }
     }
   }
-}
+
+ private:
+  // One more than is needed, so that panels start in different sets of the cache.
+  static int panel_length(const DeltaShape& shape) { return round_up(shape.key_size, kLanes) + 1; }
+
+  float* at(int64_t value, int64_t key) const {
+    return stored_ + value * p_.state.stride[2] + key * p_.state.stride[3];
+  }
+
+  // For a state that is stored with its value axis dense.
+  template <class Body>
+  void for_each_stored_vector(Body body) const {
+    for (int i = 0; i < p_.key_size; ++i) {
+      for_each_vector(p_.value_size, [&, row = at(0, i)](uint64_t j, auto count) {
+        body(panel(j / kPanelWidth)[i].vectors[j / kLanes % kPanelVectors], row + j, count);
+      });
+    }
+  }
+
+  const DeltaRuleProblem& p_;
+  float* stored_;
+  PanelRow* memory_;
+};
 
 template <class T>
-void run_head(const DeltaRuleProblem& p, int64_t sequence, int head) {
+void run_head(const DeltaRuleProblem& p, int64_t sequence, int head, PanelRow* memory) {
   const int64_t begin = p.sequences.start(sequence);
   const int64_t end = p.sequences.start(sequence + 1);
   const int64_t slot = p.sequences.slot(sequence);
@@ -106,26 +146,33 @@ void run_head(const DeltaRuleProblem& p, int64_t sequence, int head) {
     for (int64_t t = begin; t < end; ++t) std::fill_n(p.out.at<T>(t, head), p.value_size, T{});
     return;
   }
+  const HeldState state(p, slot, head, memory);
+  p.sequences.resumes(sequence) ? state.read() : state.clear();
   Token tokens[kChunkTokens];
-  bool resumes = p.sequences.resumes(sequence);
-  for (int64_t first = begin; first < end || !resumes; first += kChunkTokens, resumes = true) {
+  for (int64_t first = begin; first < end; first += kChunkTokens) {
     const auto count = static_cast<int>(lesser(end - first, kChunkTokens));
     for (int t = 0; t < count; ++t) prepare<T>(p, first + t, head, tokens[t]);
-    advance(p, slot, head, resumes, tokens, count);
+    for (int panel = 0; panel < HeldState::panels(p); ++panel) {
+      advance(state.panel(panel), panel, p.key_size, tokens, count);
+    }
     for (int t = 0; t < count; ++t) {
+      const auto* results = reinterpret_cast<const float*>(tokens[t].values);
       T* out = p.out.at<T>(first + t, head);
-      for_each_vector(p.value_size, [&](int64_t i, auto lanes) {
-        store(out + i, load(tokens[t].values + i), lanes);
-      });
+      for_each_vector(p.value_size,
+                      [=](int64_t i, auto lanes) { store(out + i, load(results + i), lanes); });
     }
   }
+  state.write();
 }
 
 void run(Call& call, const DeltaRuleProblem& p) {
   const int64_t work = p.tokens * p.value_heads * p.value_size * p.key_size;
-  Workers(call, p.sequences.count * p.value_heads, work).run([&](int64_t task, int64_t /*worker*/) {
+  const Workers workers(call, p.sequences.count * p.value_heads, work);
+  auto* const memory = call.scratch<PanelRow>(workers.count() * HeldState::length(p));
+  workers.run([&](int64_t task, int64_t worker) {
     with_float_type(p.dtype, [&](auto type) {
-      run_head<decltype(type)>(p, task / p.value_heads, task % p.value_heads);
+      run_head<decltype(type)>(p, task / p.value_heads, task % p.value_heads,
+                               memory + worker * HeldState::length(p));
     });
   });
 }
