@@ -11,6 +11,7 @@
 #include "hotops/activation.h"
 #include "hotops/error.h"
 #include "torch/host.h"
+#include "torch/tape.h"
 
 namespace hotops::torch_host {
 
@@ -69,8 +70,13 @@ void unbox_and_call(void (*function)(Context&, Parameters...), StableIValue* sta
   // Takes ownership of the whole stack before anything can throw.
   const std::tuple owned{
       torch::stable::detail::to<typename Passed<std::decay_t<Parameters>>::Type>(stack[Index])...};
+  const std::tuple<std::decay_t<Parameters>...> arguments{
+      Passed<std::decay_t<Parameters>>::convert(std::get<Index>(owned))...};
   TorchContext context;
-  function(context, Passed<std::decay_t<Parameters>>::convert(std::get<Index>(owned))...);
+  function(context, std::get<Index>(arguments)...);
+  if (Tape* tape = recording_tape()) {
+    tape->push_back([=](Context& later) { function(later, std::get<Index>(arguments)...); });
+  }
 }
 
 template <class... Parameters>

@@ -46,6 +46,8 @@ def test_tokens_and_cache_are_the_unpatched_models(family, device):
 @pytest.mark.parametrize("error", [KeyboardInterrupt, torch.OutOfMemoryError])
 @pytest.mark.parametrize("failing_call", [1, 2], ids=["first step", "capture"])
 def test_failure_leaves_the_model_usable(error, failing_call, device, monkeypatch):
+    if failing_call == 2 and torch.device(device).type == "cpu":
+        pytest.skip("the CPU records during the first step")
     model = patched(build("qwen3_5_moe_text", device))
     options = dict(prompts([9, 4], device), max_new_tokens=12)
     expected = model.generate(**options)

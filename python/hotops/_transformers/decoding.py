@@ -9,7 +9,7 @@ import torch
 from hotops._layers import Batch, PagedCache, Projection
 from hotops._transformers.cache import Past
 from hotops._transformers.choosing import Chooser
-from hotops._transformers.graphs import GraphRecorder
+from hotops._transformers.graphs import Recorder
 from hotops._transformers.reading import Decoder
 from hotops._transformers.rules import Stop
 from hotops._transformers.transcript import Transcript
@@ -36,7 +36,7 @@ class FastLoop:
     chooser: Chooser
     stop: Stop
     transcript: Transcript
-    recorder: GraphRecorder | None
+    recorder: Recorder | None
 
     def run(self, prompt_logits: Tensor) -> None:
         self.chooser.choose(prompt_logits, torch.zeros_like(self.chooser.tokens))

@@ -1,4 +1,4 @@
-"""Turns a decode step into a CUDA graph."""
+"""Turns a decode step into a CUDA graph or, on the CPU, a tape."""
 
 import gc
 from collections.abc import Callable, Iterator
@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from weakref import WeakKeyDictionary
 
 import torch
+from hotops._tape import TapeRecorder
 from torch import nn
 
 _is_eager: ContextVar[bool] = ContextVar("hotops_is_eager", default=False)
@@ -84,14 +85,16 @@ def _no_collection() -> Iterator[None]:
             gc.enable()
 
 
+Recorder = GraphRecorder | TapeRecorder
+
 _idle_recorders: WeakKeyDictionary[nn.Module, GraphRecorder] = WeakKeyDictionary()
 
 
 @contextmanager
-def recorder_for(owner: nn.Module, device: torch.device) -> Iterator[GraphRecorder | None]:
-    """Lends a recorder to one generation, if it is to use graphs. One that failed is dropped."""
+def recorder_for(owner: nn.Module, device: torch.device) -> Iterator[Recorder | None]:
+    """Lends a recorder to one generation, unless it is to be eager. One that failed is dropped."""
     if device.type != "cuda":
-        yield None
+        yield None if _is_eager.get() else TapeRecorder()
         return
     with torch.cuda.device(device):
         if _is_eager.get():

@@ -1,0 +1,104 @@
+"""The CPU's counterpart of a CUDA graph: a step is recorded once, then run without its Python.
+
+As with a graph, the step must do the same ops on the same tensors each time.
+"""
+
+import ctypes
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import torch
+from hotops._native import LIBRARY_FOLDER
+from torch import Tensor
+
+_binding = ctypes.CDLL(str(LIBRARY_FOLDER / "libhotops_torch.so"))
+_binding.hotops_new_tape.restype = ctypes.c_void_p
+_binding.hotops_play_tape.restype = ctypes.c_char_p
+
+_ALLOCATIONS = {"aten::empty", "aten::empty_like", "aten::new_empty"}
+
+# A dispatch mode saves and restores flags that all threads share.
+_one_at_a_time = threading.RLock()
+
+
+class TapeRecorder:
+    def run_and_record(self, step: Callable[[], None]) -> Callable[[], None]:
+        """Runs `step` once, and returns what runs it again."""
+        recording = _Recording()
+        with _one_at_a_time, recording:
+            step()
+        return recording.replay
+
+
+class _Tape:
+    """Native ops that follow each other, which one call of C++ runs."""
+
+    def __init__(self) -> None:
+        self._handle = ctypes.c_void_p(_binding.hotops_new_tape())
+        self._memory: list[torch.UntypedStorage] = []
+        weakref.finalize(self, _binding.hotops_free_tape, self._handle)
+
+    def run_and_add(self, call: Callable[[], None], tensors: Iterable[Tensor]) -> None:
+        self._memory += [tensor.untyped_storage() for tensor in tensors]
+        _binding.hotops_record_to(self._handle)
+        try:
+            call()
+        finally:
+            _binding.hotops_record_to(None)
+
+    def __call__(self) -> None:
+        if failure := _binding.hotops_play_tape(self._handle):
+            raise RuntimeError(failure.decode())
+
+
+class _Recording(TorchDispatchMode):
+    """Keeps every op that writes memory. Views and allocations need no repeating."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._calls: list[Callable[[], object]] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        call = partial(op, *args, **(kwargs or {}))
+        if op.namespace == "hotops":
+            tape = self._calls[-1] if self._calls else None
+            if not isinstance(tape, _Tape):
+                self._calls.append(tape := _Tape())
+            return tape.run_and_add(call, _tensors(args))
+
+        result = call()
+        if op._schema.is_mutable:
+            self._calls.append(call)
+        elif op._schema.name not in _ALLOCATIONS:
+            # Whether `reshape` or `to` copies is known only by looking.
+            results = list(_tensors([result]))
+            if not _memories(results) <= _memories(_tensors(args)):
+                self._calls.append(partial(_refresh, results, call))
+        return result
+
+    @torch.inference_mode()
+    def replay(self) -> None:
+        for call in self._calls:
+            call()
+
+
+def _tensors(values: Iterable[object]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors(value)
+
+
+def _memories(tensors: Iterable[Tensor]) -> set[int]:
+    return {tensor.untyped_storage().data_ptr() for tensor in tensors}
+
+
+def _refresh(results: list[Tensor], call: Callable[[], object]) -> None:
+    for kept, fresh in zip(results, _tensors([call()]), strict=True):
+        kept.copy_(fresh)
