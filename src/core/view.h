@@ -22,24 +22,48 @@ struct View {
 
   template <class T, class... Index>
   HOTOPS_INLINE T* at(Index... index) const {
-    static_assert(sizeof...(Index) <= Rank);
-    int64_t offset = 0;
-    [[maybe_unused]] int axis = 0;
-    ((offset += index * stride[axis++]), ...);
-    return static_cast<T*>(data) + offset;
+    return static_cast<T*>(data) + offset(index...);
   }
 
-  // For side tensors, whose dtype is not worth a template parameter.
+  // For side tensors, whose dtype is not worth a template parameter. Reading by halves needs no
+  // branch, so a GPU thread can have many of these in flight.
   template <class... Index>
   HOTOPS_INLINE float load(Index... index) const {
-    if (dtype == DType::float32) return *at<float>(index...);
-    const uint16_t bits = *at<uint16_t>(index...);
-    return dtype == DType::bfloat16 ? to_float(BFloat16{bits}) : to_float(Float16{bits});
+    const int wide = dtype == DType::float32 ? 1 : 0;
+    const auto [low, high] = halves<uint16_t>(offset(index...), wide);
+    const float exact = bit_cast<float>(uint32_t{high} << 16 | (wide != 0 ? low : 0));
+    return dtype == DType::float16 ? to_float(Float16{high}) : exact;
   }
 
   template <class... Index>
   HOTOPS_INLINE int64_t integer(Index... index) const {
-    return dtype == DType::int32 ? *at<int32_t>(index...) : *at<int64_t>(index...);
+    const int wide = dtype == DType::int64 ? 1 : 0;
+    const auto [low, high] = halves<int32_t>(offset(index...), wide);
+    return wide != 0 ? high * (int64_t{1} << 32) + static_cast<uint32_t>(low) : low;
+  }
+
+ private:
+  template <class Half>
+  struct Halves {
+    Half low, high;
+  };
+
+  template <class Half>
+  HOTOPS_INLINE Halves<Half> halves(int64_t element, int wide) const {
+    struct __attribute__((may_alias)) Aliased {
+      Half value;
+    };
+    const Aliased* first = static_cast<const Aliased*>(data) + element * (1 + wide);
+    return {first[0].value, first[wide].value};
+  }
+
+  template <class... Index>
+  HOTOPS_INLINE int64_t offset(Index... index) const {
+    static_assert(sizeof...(Index) <= Rank);
+    int64_t sum = 0;
+    [[maybe_unused]] int axis = 0;
+    ((sum += index * stride[axis++]), ...);
+    return sum;
   }
 };
 

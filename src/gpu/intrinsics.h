@@ -67,6 +67,12 @@ HOTOPS_DEVICE void prefetch([[maybe_unused]] const void* address, [[maybe_unused
 #endif
 }
 
+HOTOPS_DEVICE void prefetch_line([[maybe_unused]] const void* address) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
 // A barrier across the blocks of a cluster, in two halves. Only sm90 launches clusters.
 HOTOPS_DEVICE void cluster_arrive() {
 #if __CUDA_ARCH__ >= 900

@@ -80,13 +80,21 @@ HOTOPS_DEVICE RowEnd end_row(const AnyAttention& p, int head, Mass mass) {
   return {shrink / mass.sum, (mass.max + log2f(mass.sum)) / kLog2E};
 }
 
+// Finishes four columns of a row, from `column`, as far as the head has them.
 template <class T>
 HOTOPS_DEVICE void store_result(const AnyAttention& p, int64_t token, int head, int column,
-                                float weighted, Mass mass) {
+                                const Floats<4>& weighted, Mass mass) {
+  Floats<4> gates{};
+#pragma unroll
+  for (int i = 0; p.gate && i < 4; ++i)
+    gates[i] = to_float(p.gate.at<T>(token, head)[lesser(column + i, p.head_size - 1)]);
   const RowEnd end = end_row(p, head, mass);
-  const float gate = p.gate ? sigmoid(to_float(p.gate.at<T>(token, head)[column])) : 1;
-  p.out.at<T>(token, head)[column] =
-      from_float<T>(mass.sum == 0 ? 0 : weighted * end.factor * gate);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float value = weighted[i] * end.factor * (p.gate ? sigmoid(gates[i]) : 1);
+    if (column + i < p.head_size)
+      p.out.at<T>(token, head)[column + i] = from_float<T>(mass.sum == 0 ? 0 : value);
+  }
   if (p.lse && column == 0) *p.lse.at<float>(head, token) = end.lse;
 }
 

@@ -45,7 +45,8 @@ void run_on_blas(Call& call, const LinearShape& shape, const Tensor& out, const 
 void check_and_run(Call call, const Tensor& out, const Tensor& x,
                    const std::vector<Tensor>& weights, const std::vector<Tensor>& biases,
                    const LinearFusions& fusions) {
-  call.argument("x", x).floating().rows();
+  const Argument input = call.argument("x", x).floating().rows();
+  if (x.size(-1) > kMaxDepth) input.refuse(text("width ", x.size(-1)), "at most 2^30");
   call.require(!weights.empty() && weights.size() <= StackedWeights::kMaxParts, "weights has ",
                weights.size(), " tensors, needs 1 to ", StackedWeights::kMaxParts);
   call.require(biases.empty() || biases.size() == weights.size(), "biases has ", biases.size(),

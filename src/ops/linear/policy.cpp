@@ -78,7 +78,7 @@ ProductPolicy tensor_core_tile(int tokens, int group_pairs, int pair_groups, int
                                const char* why) {
   const int groups = pair_groups * depth_groups;
   const int registers = group_pairs == 8 ? 128 : 168;
-  const int shared_bytes = 2 * groups * 8 * (group_pairs + 2) * 8;  // two buffers of 8 tokens' sums
+  const int shared_bytes = groups * tokens * (group_pairs + kSumPadding) * 8;
   return {{GpuTier::sm80, groups * kGroupLanes, registers, shared_bytes, why},
           8,
           tokens,

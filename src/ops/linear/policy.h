@@ -46,6 +46,9 @@ struct ProductPolicy : Policy {
 
 constexpr int kPacksInFlight = 4;  // of each row of a pair, in each lane
 
+constexpr int kSumPadding = 2;  // spreads the tokens' partial sums over the banks
+constexpr int64_t kMaxDepth = 1 << 30;
+
 // Enough to bridge the gap between two kernels. More would delay the one that is running.
 inline int prefetch_kib(const Hardware& hardware) {
   return hardware.tier == GpuTier::sm90 ? hardware.bandwidth_gbps : 0;

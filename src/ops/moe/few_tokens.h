@@ -1,7 +1,4 @@
 // The GPU's expert kernels for few tokens.
-//
-// Row token * topk + k of `hidden` and `y` is that pair's; row tokens * topk + token is the token's
-// pass through the shared expert.
 #pragma once
 
 #include "ops/moe/few_tokens_policy.h"
@@ -19,6 +16,9 @@ struct ExpertMatrices {
   HOTOPS_INLINE const T* row(int expert, int64_t index) const {
     return expert == count ? shared.at<T>(index) : routed.at<T>(expert, index);
   }
+  HOTOPS_INLINE int64_t row_stride(int expert) const {
+    return expert == count ? shared.stride[0] : routed.stride[1];
+  }
 };
 
 struct FewTokenArguments {
@@ -32,7 +32,12 @@ struct FewTokenArguments {
 };
 
 template <class Shape>
-struct FewTokenProblem : Shape, FewTokenArguments {};
+struct FewTokenProblem : Shape, FewTokenArguments {
+  // In `hidden_rows` and `y`. A negative k is the token's pass through the shared expert.
+  HOTOPS_INLINE int64_t row_of(int64_t token, int k) const {
+    return k < 0 ? this->tokens * this->topk + token : token * this->topk + k;
+  }
+};
 
 extern Kernel<FewTokenProblem<TokenUpShape>, ProductPolicy> token_up_kernel;
 extern Kernel<FewTokenProblem<TokenDownShape>, ProductPolicy> token_down_kernel;

@@ -34,6 +34,7 @@ void check(const Call& call, const Mixture& m) {
   const int64_t rows = m.experts.w13.size(1);
   if (rows == 0 || rows % 2 != 0)
     w13.refuse(text(rows, " rows an expert"), "a positive, even number");
+  call.require(greater(rows, m.hidden()) <= kMaxDepth, "w13 has an axis of over 2^30");
   check_expert_count(call, "w13", m.experts.w13.size(0));
   call.argument("w2", m.experts.w2)
       .dtype(dtype)

@@ -31,14 +31,12 @@ struct SamplePolicy : Policy {
 
 inline std::vector<SamplePolicy> candidates(const Hardware& hardware, const SampleShape& shape) {
   const int pack = pack_length(hardware, shape.dtype, shape.aligned);
-  const int least = round_up(ceil_div(shape.vocabulary, SamplePolicy::kMaxChunks), 256);
+  const int chunk = round_up(ceil_div(shape.vocabulary, SamplePolicy::kMaxChunks), 512);
   const char* why = "top-k lies within the k chunks of the largest maxima";
   std::vector<SamplePolicy> policies;
   for (const int threads : {1024, 512, 256}) {
-    for (const int chunk : {least * 2, least, least * 4}) {
-      policies.push_back(
-          {{GpuTier::portable, threads, 64, SamplePolicy::kSharedBytes, why}, pack, chunk});
-    }
+    policies.push_back(
+        {{GpuTier::portable, threads, 64, SamplePolicy::kSharedBytes, why}, pack, chunk});
   }
   return policies;
 }

@@ -1,0 +1,44 @@
+// Splitting a context: each block attends to one piece, and merge_pieces() joins the results.
+#pragma once
+
+#include "ops/attention/rows.h"
+
+namespace hotops::gpu {
+
+struct Pieces {
+  int most = 1;  // the policy's splits
+  int unit = 1;  // keys; a piece is a multiple
+  int launched = 1;
+  int columns = 0;          // the head size, in whole Floats<4>
+  float* values = nullptr;  // [T, q_heads, launched, columns]; null in one pass
+  Mass* masses = nullptr;   // [T, q_heads, launched]
+
+  HOTOPS_DEVICE int length(KeyRange keys) const {
+    return greater(round_up(ceil_div(keys.end - keys.begin, most), unit), unit);
+  }
+  HOTOPS_DEVICE int count(KeyRange keys) const {
+    return ceil_div(keys.end - keys.begin, length(keys));
+  }
+
+  HOTOPS_DEVICE KeyRange piece(KeyRange keys, int index) const {
+    const int begin = keys.begin + index * length(keys);
+    return {begin, lesser(begin + length(keys), keys.end)};
+  }
+
+  // Four columns of a row's result over one piece, which is the final one if there is no other.
+  template <class T>
+  HOTOPS_DEVICE void store(const AnyAttention& p, int64_t token, int head, int index, int column,
+                           const Floats<4>& weighted, Mass mass) const {
+    if (values == nullptr) return store_result<T>(p, token, head, column, weighted, mass);
+    const int64_t row = (token * p.query_heads + head) * launched + index;
+    Pack<float>::round(weighted).store(values + row * columns + column);
+    if (column == 0) masses[row] = mass;
+  }
+};
+
+Pieces plan_pieces(Call& call, const AttentionShape& shape, const AttentionPolicy& policy);
+
+// Does nothing after one pass.
+void merge_pieces(Call& call, const AnyAttention& problem, const Pieces& pieces);
+
+}  // namespace hotops::gpu

@@ -1,0 +1,147 @@
+// The portable product. A lane group streams a pair of weight rows, or its share of their depth,
+// against one or a few tokens. The next loads are always issued before a reduction starts.
+#include "ops/linear/pair_slice.h"
+#include "ops/linear/pairs.h"
+#include "ops/norm/normalise.h"
+
+namespace hotops::gpu {
+namespace {
+
+// Writes the normalised row to `staged`, and to `copy` if that is given. `meanwhile` runs once the
+// row's first loads are on their way.
+template <class P, class T, class Meanwhile>
+HOTOPS_DEVICE void stage_normalised(const LinearProblem& p, const T* x, T* staged, T* copy,
+                                    float* exchange, Meanwhile meanwhile) {
+  const int depth = static_cast<int>(p.depth);
+  const int first = thread_index() * P::kLength;
+  const int step = thread_count() * P::kLength;
+  const P input = first < depth ? P::load(x + first) : P{};
+  const auto weight = P::load_either(p.norm.weight, first < depth ? first : 0);
+  meanwhile();
+
+  float squares = dot(input.values(), input.values());
+#pragma unroll 1
+  for (int column = first + step; column < depth; column += step) {
+    const auto more = P::load(x + column).values();
+    squares = dot(more, more, squares);
+  }
+  const float scale = inverse_rms(thread_sum(squares, thread_count(), exchange), depth, p.norm.eps);
+  const auto put = [&](int column, const P& raw, const typename P::Values& factor) {
+    const P normed = P::round(normalised(raw.values(), scale, factor, p.norm.offset));
+    normed.store(staged + column);
+    if (copy != nullptr) normed.store(copy + column);
+  };
+  if (first < depth) put(first, input, weight);
+#pragma unroll 1
+  for (int column = first + step; column < depth; column += step) {
+    put(column, P::load(x + column), P::load_either(p.norm.weight, column));
+  }
+}
+
+template <class P, int Tokens>
+__global__ void __launch_bounds__(ProductPolicy::kMaxThreads, Tokens == 1 ? 2 : 1)
+    multiply_pairs(LinearProblem p, int depth_groups, unsigned pair_blocks, WeightPrefetch ahead) {
+  using T = typename P::Element;
+  const int depth = static_cast<int>(p.depth);
+  const int tile_pairs = group_count() / depth_groups;
+  const int depth_group = group_index() & (depth_groups - 1);
+  const int start = depth_group * PairSlice<P>::kColumns + lane_index() * P::kLength;
+  const int64_t first_token = int64_t{blockIdx.x / pair_blocks} * Tokens;
+  int64_t tile_start = int64_t{blockIdx.x % pair_blocks} * tile_pairs;
+  const int tile_pair = group_index() / depth_groups;
+
+  const T* first;
+  const T* second;
+  const auto aim = [&] {
+    first = p.weights.row<T>(row_of_pair(p, tile_start + tile_pair, 0));
+    second = p.weights.row<T>(row_of_pair(p, tile_start + tile_pair, 1));
+  };
+  aim();
+  const T* x[Tokens];
+#pragma unroll
+  for (int t = 0; t < Tokens; ++t) x[t] = p.x.at<T>(lesser(first_token + t, p.rows - 1));
+  ahead.start<T>(p);
+  if (p.normed && blockIdx.x == 0 && P::kLength > 1 && thread_index() == 0) {
+    prefetch(p.norm.weight.data, depth * size_of(p.norm.weight.dtype));
+  }
+  await_previous_kernel();
+
+  // Normalise the tokens into shared memory, under the first loads of weights.
+  PairSlice<P> slice;
+  auto* partial_sums = shared_memory<Floats<2>>();  // [2][groups][Tokens]
+  if (p.normed) {
+    T* staged = reinterpret_cast<T*>(partial_sums + 2 * group_count() * Tokens);
+    auto* exchange = reinterpret_cast<float*>(staged + round_up(Tokens * depth, 8));
+#pragma unroll
+    for (int t = 0; t < Tokens; ++t) {
+      const bool copies = p.norm_out && tile_start == 0 && first_token + t < p.rows;
+      T* copy = copies ? p.norm_out.at<T>(first_token + t) : nullptr;
+      stage_normalised<P>(p, x[t], staged + t * depth, copy, exchange + t * group_count(), [&] {
+        if (t == 0) slice.load(first, second, start, depth);
+      });
+      x[t] = staged + t * depth;
+    }
+    block_barrier();
+  } else {
+    slice.load(first, second, start, depth);
+  }
+
+  const int64_t token = first_token + lane_index();  // of a lane that stores
+  for (int buffer = 0; tile_start < p.pairs(); buffer ^= 1) {
+    const int64_t pair = tile_start + tile_pair;
+    const bool stores =
+        depth_group == 0 && lane_index() < Tokens && token < p.rows && pair < p.pairs();
+    const PairAddends addends = stores ? load_addends<T>(p, token, pair) : PairAddends{};
+
+    // Stream the pair's depth, then start on the next pair.
+    Floats<2> sums[Tokens]{};
+    for (int column = start; column < depth;) {
+#pragma unroll
+      for (int t = 0; t < Tokens; ++t) slice.accumulate(sums[t], x[t], column, depth);
+      column += depth_groups * PairSlice<P>::kColumns;
+      if (column < depth) slice.load(first, second, column, depth);
+    }
+    tile_start += int64_t{pair_blocks} * tile_pairs;
+    if (tile_start + tile_pair < p.pairs()) {
+      aim();
+      slice.load(first, second, start, depth);
+    }
+
+    // Add up across the lanes, then across the groups that shared the depth.
+    Floats<2> total{};
+#pragma unroll
+    for (int t = 0; t < Tokens; ++t) {
+      const Floats<2> sum{{lane_sum(sums[t][0]), lane_sum(sums[t][1])}};
+      if (lane_index() == t) total = sum;
+    }
+    if (depth_groups > 1) {
+      Floats<2>* mine =
+          partial_sums + (buffer * group_count() + group_index()) * Tokens + lane_index();
+      if (lane_index() < Tokens) *mine = total;
+      block_barrier();
+      for (int other = 1; stores && other < depth_groups; ++other) {
+        total[0] += mine[other * Tokens][0];
+        total[1] += mine[other * Tokens][1];
+      }
+    }
+    if (stores) store_pair<T>(p, token, pair, total[0] + addends.first, total[1] + addends.second);
+  }
+}
+
+void run(Call& call, const LinearProblem& problem, const ProductPolicy& policy) {
+  const int64_t pair_blocks =
+      policy.blocks > 0 ? policy.blocks : ceil_div(problem.pairs(), policy.tile_pairs());
+  const int64_t blocks = pair_blocks * ceil_div(problem.rows, policy.tokens);
+  const WeightPrefetch ahead(call.hardware(), problem, policy, pair_blocks);
+  with_pack(problem.dtype, policy.pack, [&](auto pack) {
+    with_constant<1, 4>(policy.tokens, [&](auto tokens) {
+      launch(call, multiply_pairs<decltype(pack), decltype(tokens)::value>, blocks, policy, problem,
+             policy.depth_groups, static_cast<unsigned>(pair_blocks), ahead);
+    });
+  });
+}
+
+HOTOPS_PROVIDE(linear_kernel, GpuTier::portable, run);
+
+}  // namespace
+}  // namespace hotops::gpu

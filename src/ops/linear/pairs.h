@@ -1,0 +1,75 @@
+// How the GPU's linear kernels pair weight rows, prefetch them, and finish a pair's two sums.
+#pragma once
+
+#include "gpu/reduce.h"
+#include "ops/linear/kernels.h"
+
+namespace hotops::gpu {
+
+// A gate and its partner, or else two neighbours. Past the end it repeats the last row.
+HOTOPS_DEVICE int64_t row_of_pair(const LinearProblem& p, int64_t pair, int half) {
+  const int64_t row = p.activation == Activation::none ? 2 * pair + half : pair + half * p.pairs();
+  return lesser(row, p.weight_rows - 1);
+}
+
+// What is added to a pair's sums, loaded apart so that it can be asked for early.
+struct PairAddends {
+  float first = 0;
+  float second = 0;
+};
+
+template <class T>
+HOTOPS_DEVICE PairAddends load_addends(const LinearProblem& p, int64_t token, int64_t pair) {
+  const int64_t first = row_of_pair(p, pair, 0);
+  const int64_t second = row_of_pair(p, pair, 1);
+  PairAddends addends{p.weights.bias<T>(first), p.weights.bias<T>(second)};
+  if (p.residual) {
+    addends.first += to_float(p.residual.at<T>(token)[first]);
+    addends.second += to_float(p.residual.at<T>(token)[second]);
+  }
+  return addends;
+}
+
+template <class T>
+HOTOPS_DEVICE void store_pair(const LinearProblem& p, int64_t token, int64_t pair, float first,
+                              float second) {
+  T* out = p.out.at<T>(token);
+  if (p.activation != Activation::none) {
+    out[pair] = from_float<T>(activate(p.activation, first) * second);
+    return;
+  }
+  out[2 * pair] = from_float<T>(first);
+  if (2 * pair + 1 < p.weight_rows) out[2 * pair + 1] = from_float<T>(second);
+}
+
+// Spreads a policy's prefetch over the starts of the rows that the first wave of blocks begins
+// with.
+class WeightPrefetch {
+ public:
+  WeightPrefetch(const Hardware& hardware, const LinearShape& shape, const ProductPolicy& policy,
+                 int64_t blocks)
+      : blocks_(lesser(blocks, hardware.sms * resident_blocks(policy, hardware))),
+        tile_pairs_(policy.tile_pairs()) {
+    constexpr int kLineBytes = 128;
+    const int64_t share = int64_t{policy.prefetch_kib} * 1024 / (2 * tile_pairs_ * blocks_);
+    row_bytes_ = policy.pack > 1
+                     ? lesser(round_up(share, kLineBytes), shape.depth * size_of(shape.dtype))
+                     : 0;
+  }
+
+  template <class T>
+  HOTOPS_DEVICE void start(const LinearProblem& p) const {
+    const int64_t pair = int64_t{blockIdx.x} * tile_pairs_ + thread_index() / 2;
+    if (row_bytes_ > 0 && blockIdx.x < blocks_ && thread_index() < 2 * tile_pairs_ &&
+        pair < p.pairs()) {
+      prefetch(p.weights.row<T>(row_of_pair(p, pair, thread_index() % 2)), row_bytes_);
+    }
+  }
+
+ private:
+  int64_t blocks_;
+  int tile_pairs_;
+  int row_bytes_;
+};
+
+}  // namespace hotops::gpu

@@ -1,0 +1,80 @@
+// The gated product of one token with one of its experts, a tile of rows a block.
+//
+// Each block repeats the routing as far as its own choice, which is quicker than a kernel for it.
+// The shared expert needs none, so its blocks come first and keep the memory busy meanwhile.
+#include "ops/linear/pair_slice.h"
+#include "ops/moe/few_tokens.h"
+#include "ops/moe/router.h"
+
+namespace hotops::gpu {
+namespace {
+
+using Problem = FewTokenProblem<TokenUpShape>;
+
+// The local expert of a token's k-th choice, or -1.
+HOTOPS_DEVICE int find_expert(const Problem& p, int64_t token, int k, bool publishes) {
+  if (!p.routing.logits) return p.expert_of(token, k);
+  auto* words = shared_memory<uint32_t>();
+  if (group_index() == 0) {
+    Router router(p.routing, token, words);
+    router.choose(k + 1);
+    if (publishes) router.publish();
+  }
+  block_barrier();
+  return p.expert_of.local(words[p.routed_experts + 2 * k]);
+}
+
+template <class P>
+__global__ void __launch_bounds__(ProductPolicy::kMaxThreads, 2)
+    token_up(Problem p, int group_pairs, unsigned tiles, int prefetched_rows) {
+  using T = typename P::Element;
+  const int depth = static_cast<int>(p.hidden);
+  const int tile = static_cast<int>(blockIdx.x % tiles);
+  const int64_t token = blockIdx.x / tiles / p.slots();
+  const int k = static_cast<int>(blockIdx.x / tiles % p.slots()) - (p.shared ? 1 : 0);
+  int pair = (tile * group_count() + group_index()) * group_pairs;
+  const int end = static_cast<int>(lesser(pair + group_pairs, p.width));
+  if (k < 0 && prefetched_rows > 0 && lane_index() < 2 && pair < end) {
+    prefetch((lane_index() == 0 ? p.gate.shared : p.up.shared).at<T>(pair), depth * sizeof(T));
+  }
+  await_previous_kernel();
+
+  const int expert = k < 0 ? p.experts : find_expert(p, token, k, tile == 0 && k == p.topk - 1);
+  if (expert < 0) return;
+  const T* x = p.x.at<T>(token);
+  T* hidden = p.hidden_rows.at<T>(p.row_of(token, k));
+  for (; pair < end; ++pair) {
+    const T* gate = p.gate.row<T>(expert, pair);
+    const T* up = p.up.row<T>(expert, pair);
+    Floats<2> sums{};
+    for (int column = lane_index() * P::kLength; column < depth; column += PairSlice<P>::kColumns) {
+      PairSlice<P> slice;
+      slice.load(gate, up, column, depth);
+      slice.accumulate(sums, x, column, depth);
+    }
+    const float value = silu(lane_sum(sums[0])) * lane_sum(sums[1]);
+    if (lane_index() == 0) hidden[pair] = from_float<T>(value);
+  }
+
+  // The next kernel cannot know its experts until this one ends, so start its reading from here.
+  const int64_t row = int64_t{thread_index()} * tiles + tile;
+  if (row < prefetched_rows)
+    prefetch(p.down.row<T>(expert, row), static_cast<int>(p.width * sizeof(T)));
+}
+
+void run(Call& call, const Problem& problem, const ProductPolicy& policy) {
+  const int64_t tiles = ceil_div(problem.width, policy.tile_pairs());
+  const int64_t experts = problem.tokens * problem.slots();
+  const int64_t rows =
+      int64_t{policy.prefetch_kib} * 1024 / (experts * problem.width * size_of(problem.dtype));
+  const int prefetched_rows = policy.pack > 1 ? static_cast<int>(lesser(rows, problem.hidden)) : 0;
+  with_pack(problem.dtype, policy.pack, [&](auto pack) {
+    launch(call, token_up<decltype(pack)>, experts * tiles, policy, problem, policy.group_pairs,
+           static_cast<unsigned>(tiles), prefetched_rows);
+  });
+}
+
+HOTOPS_PROVIDE(token_up_kernel, GpuTier::portable, run);
+
+}  // namespace
+}  // namespace hotops::gpu
