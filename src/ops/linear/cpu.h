@@ -22,7 +22,7 @@ struct Product {
   int64_t columns = 0;
   int64_t depth = 0;
   Activation activation = Activation::none;
-  Rows out, x, residual;
+  View<1> out, x, residual;
   const int32_t* gather = nullptr;  // if given, row r of the input is x[gather[r] / topk]
   int topk = 1;
 

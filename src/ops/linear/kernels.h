@@ -41,19 +41,18 @@ struct StackedWeights {
 };
 
 struct LinearProblem : LinearShape {
-  Rows out;
-  Rows x;
+  View<1> out, x;  // [rows], then dense, as residual and norm_out are
   StackedWeights weights;
   Activation activation = Activation::none;  // column n is f(row n) * (row n + weight_rows / 2)
-  Rows residual;                             // optional; may be out
+  View<1> residual;                          // optional; may be out
   NormFactor norm;                           // if `normed`; the normalised x is rounded
-  Rows norm_out;                             // optional, and only if `normed`
+  View<1> norm_out;                          // optional, and only if `normed`
 };
 
 // On the CPU it takes any number of rows, and is never `normed`.
 extern Kernel<LinearProblem, ProductPolicy> linear_kernel;
 
-// fused_linear for arguments that are checked already.
+// fused_linear for matrices that are checked already.
 void run_linear(Call& call, const Tensor& out, const Tensor& x, const std::vector<Tensor>& weights,
                 const std::vector<Tensor>& biases = {}, const LinearFusions& fusions = {});
 

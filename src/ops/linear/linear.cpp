@@ -7,13 +7,12 @@ Kernel<LinearProblem, ProductPolicy> linear_kernel("linear");
 
 namespace {
 
-// The tensor as a matrix, or nothing if its leading axes do not merge into one.
+// Its leading axes must merge into one.
 Tensor as_matrix(const Tensor& tensor) {
-  const Rows rows(tensor);
-  if (!tensor || rows.axes > 1) return {};
+  if (!tensor) return {};
   Tensor matrix =
       Tensor::dense(tensor.data, tensor.dtype, tensor.device, {row_count(tensor), tensor.size(-1)});
-  if (matrix.size(0) > 1) matrix.strides[0] = rows.stride[0];
+  if (matrix.size(0) > 1) matrix.strides[0] = Rows(tensor).stride[0];
   return matrix;
 }
 
@@ -40,6 +39,26 @@ void run_on_blas(Call& call, const LinearShape& shape, const Tensor& out, const 
     first += count;
   }
   if (gated) activation_kernel.run(call, activation_problem(out, product, activation));
+}
+
+// Kernels take matrices. Where leading axes do not merge, the shortest of them is walked here.
+void run_on_matrices(Call& call, const Tensor& out, const Tensor& x,
+                     const std::vector<Tensor>& weights, const std::vector<Tensor>& biases,
+                     LinearFusions fusions) {
+  const Tensor residual = fusions.residual;
+  const Tensor norm_out = fusions.norm_out;
+  if (Rows(out).axes * Rows(x).axes * Rows(residual).axes * Rows(norm_out).axes == 1) {
+    fusions.residual = as_matrix(residual);
+    fusions.norm_out = as_matrix(norm_out);
+    return run_linear(call, as_matrix(out), as_matrix(x), weights, biases, fusions);
+  }
+  const int axis = static_cast<int>(
+      std::min_element(x.sizes.begin(), x.sizes.begin() + x.rank - 1) - x.sizes.begin());
+  for (int64_t i = 0; i < x.size(axis); ++i) {
+    if (residual) fusions.residual = residual.select(axis, i);
+    if (norm_out) fusions.norm_out = norm_out.select(axis, i);
+    run_on_matrices(call, out.select(axis, i), x.select(axis, i), weights, biases, fusions);
+  }
 }
 
 void check_and_run(Call call, const Tensor& out, const Tensor& x,
@@ -77,7 +96,7 @@ void check_and_run(Call call, const Tensor& out, const Tensor& x,
       .writable()
       .apart_from("x", x)
       .apart_from("out", out);
-  run_linear(call, out, x, weights, biases, fusions);
+  run_on_matrices(call, out, x, weights, biases, fusions);
 }
 
 }  // namespace
@@ -86,7 +105,7 @@ void run_linear(Call& call, const Tensor& out, const Tensor& x, const std::vecto
                 const std::vector<Tensor>& biases, const LinearFusions& fusions) {
   LinearProblem problem;
   problem.dtype = x.dtype;
-  problem.rows = row_count(x);
+  problem.rows = x.size(0);
   problem.depth = x.size(-1);
   problem.aligned = in_whole_packs(x, fusions.norm.weight, fusions.norm_out);
   for (size_t i = 0; i < weights.size(); ++i) {
@@ -110,16 +129,14 @@ void run_linear(Call& call, const Tensor& out, const Tensor& x, const std::vecto
   }
   if (out.elements() == 0) return;
 
-  const Tensor& residual = fusions.residual;
-  if (goes_to_blas(call, problem) && as_matrix(out) && as_matrix(input) &&
-      (!residual || as_matrix(residual))) {
-    return run_on_blas(call, problem, as_matrix(out), as_matrix(input), weights, biases,
-                       fusions.activation, as_matrix(residual));
+  if (goes_to_blas(call, problem)) {
+    return run_on_blas(call, problem, out, input, weights, biases, fusions.activation,
+                       fusions.residual);
   }
   problem.out = out;
   problem.x = input;
   problem.activation = fusions.activation;
-  problem.residual = residual;
+  problem.residual = fusions.residual;
   linear_kernel.run(call, problem);
 }
 

@@ -39,7 +39,7 @@ HOTOPS_DEVICE void stage_normalised(const LinearProblem& p, const T* x, T* stage
 }
 
 template <class P, int Tokens>
-__global__ void __launch_bounds__(ProductPolicy::kMaxThreads, Tokens == 1 ? 2 : 1)
+__global__ void __launch_bounds__(ProductPolicy::kMaxScalarThreads, Tokens == 1 ? 3 : 2)
     multiply_pairs(LinearProblem p, int depth_groups, unsigned pair_blocks, WeightPrefetch ahead) {
   using T = typename P::Element;
   const int depth = static_cast<int>(p.depth);

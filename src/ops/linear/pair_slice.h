@@ -18,17 +18,21 @@ class PairSlice {
   HOTOPS_DEVICE void load(const T* first, const T* second, int column, int depth) {
 #pragma unroll
     for (int i = 0; i < kPacksInFlight; ++i) {
-      if (column + i * kStep >= depth) continue;
-      first_[i] = P::stream(first + column + i * kStep);
-      second_[i] = P::stream(second + column + i * kStep);
+      const bool inside = column + i * kStep < depth;
+      first_[i] = inside ? P::stream(first + column + i * kStep) : P{};
+      second_[i] = inside ? P::stream(second + column + i * kStep) : P{};
     }
   }
 
   HOTOPS_DEVICE void accumulate(Floats<2>& sums, const T* x, int column, int depth) const {
+    P inputs[kPacksInFlight];
 #pragma unroll
     for (int i = 0; i < kPacksInFlight; ++i) {
-      if (column + i * kStep >= depth) continue;
-      const auto input = P::load(x + column + i * kStep).values();
+      if (column + i * kStep < depth) inputs[i] = P::load(x + column + i * kStep);
+    }
+#pragma unroll
+    for (int i = 0; i < kPacksInFlight; ++i) {
+      const auto input = inputs[i].values();
       sums[0] = dot(first_[i].values(), input, sums[0]);
       sums[1] = dot(second_[i].values(), input, sums[1]);
     }

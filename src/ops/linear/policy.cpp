@@ -20,7 +20,7 @@ void add_scalar(std::vector<ProductPolicy>& policies, const Hardware& hardware,
                 const LinearShape& shape) {
   const int pack = pack_length(hardware, shape.dtype, shape.aligned);
   const int tokens = scalar_tokens(shape);
-  const int registers = tokens == 1 ? 64 : 128;
+  const int registers = tokens == 1 ? 80 : 128;
   const int64_t slices = ceil_div(shape.depth, kGroupLanes * pack * kPacksInFlight);
   const int64_t room = int64_t{hardware.sms} * hardware.registers_per_sm / registers / kGroupLanes;
   const auto add = [&](int threads, int blocks_per_sm, int prefetch) {
@@ -37,9 +37,9 @@ void add_scalar(std::vector<ProductPolicy>& policies, const Hardware& hardware,
     policies.push_back(policy);
   };
   const int prefetch = prefetch_kib(hardware);
-  for (const int threads : {256, 128, 512}) {
-    for (const int resident : {512, 768, 1024, 0}) {
-      if (resident % threads == 0) add(threads, resident / threads, prefetch);
+  for (const int threads : {256, 128}) {
+    for (const int resident : {512, 768, 0}) {
+      add(threads, resident / threads, prefetch);
     }
   }
   if (prefetch == 0) return;

@@ -25,6 +25,7 @@ struct LinearShape {
 // How a block's lane groups divide a tile of the weights.
 struct ProductPolicy : Policy {
   static constexpr int kMaxThreads = 512;
+  static constexpr int kMaxScalarThreads = 256;
   static constexpr int kMaxPairTileThreads = 384;  // with two tiles of pairs a group
 
   int pack = 1;

@@ -41,18 +41,20 @@ HOTOPS_DEVICE void stream_tile(int depth, int depth_groups, int tokens, WeightRo
   float sums[kPairTiles][kTokenTiles][4] = {};
   const int lane_depth = depth - 8 * t;
   const int turn = kSteps * kStep;
-  for (int start = group_index() % depth_groups * turn; start < depth;
-       start += depth_groups * turn) {
-    Pack<T> w[kSteps][kPairTiles][2];
+  Pack<T> w[kSteps][kPairTiles][2];
+  const auto load_weights = [&](int start) {
 #pragma unroll
     for (int s = 0; s < kSteps; ++s) {
 #pragma unroll
-      for (int m = 0; m < kPairTiles; ++m) {
-        if (start + s * kStep >= lane_depth) continue;
-        w[s][m][0] = Pack<T>::stream(weights[m][0] + start + s * kStep);
-        w[s][m][1] = Pack<T>::stream(weights[m][1] + start + s * kStep);
+      for (int i = 0; i < 2 * kPairTiles; ++i) {
+        const T* from = weights[i / 2][i % 2] + start + s * kStep;
+        w[s][i / 2][i % 2] = start + s * kStep < lane_depth ? Pack<T>::stream(from) : Pack<T>{};
       }
     }
+  };
+  // Loading at the loop's end keeps the compiler from spreading the loads out among the products.
+  int start = group_index() % depth_groups * turn;
+  for (load_weights(start); start < depth; load_weights(start += depth_groups * turn)) {
 #pragma unroll
     for (int s = 0; s < kSteps; ++s) {
 #pragma unroll

@@ -6,13 +6,6 @@
 namespace hotops::HOTOPS_ISA {
 namespace {
 
-Rows rows_of(const View<1>& matrix) {
-  Rows rows;
-  rows.data = matrix.data;
-  rows.stride[0] = matrix.stride[0];
-  return rows;
-}
-
 void run_group_gemm(Call& call, const GroupGemmProblem& p) {
   std::vector<RowGroup> few;
   std::vector<RowGroup> many;
@@ -26,8 +19,7 @@ void run_group_gemm(Call& call, const GroupGemmProblem& p) {
     first_row += rows;
   }
   const Activation activation = p.gated ? Activation::silu : Activation::none;
-  const Product product{p.dtype,      p.columns, p.depth,  activation, rows_of(p.out),
-                        rows_of(p.x), {},        p.gather, p.topk};
+  const Product product{p.dtype, p.columns, p.depth, activation, p.out, p.x, {}, p.gather, p.topk};
   if (!few.empty()) multiply_few_rows(call, product, few);
   if (!many.empty()) multiply_many_rows(call, product, many);
 }
