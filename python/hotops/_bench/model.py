@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from hotops._bench import llama_cpp
 from hotops._bench.breakdown import break_down, profiler
 from hotops._bench.machine import Ceilings
 from hotops._bench.models import require_patch, weight_bytes
@@ -53,6 +54,10 @@ def bench_model(
             progress(f"[{number}/{len(requests)}] {who}, {request.name}: {outcome}")
             yield result
 
+    def add_peer(name: str, measure: Callable[[Request], dict[str, Any]]) -> None:
+        for row, result in zip(rows, run(name, measure), strict=True):
+            row["peers"][name] = result
+
     def patched(request: Request) -> dict[str, Any]:
         observed[request] = step = observe_step(model, request)  # This is also the warm-up.
         return _timed(model, request, steps) | _describe(request, step, ceilings)
@@ -63,9 +68,10 @@ def bench_model(
             for request, result in zip(requests, run("hotops", patched), strict=True)
         ]
     if with_peers:
-        results = run("transformers", partial(_unpatched, model, steps))
-        for row, result in zip(rows, results, strict=True):
-            row["peers"]["transformers"] = result
+        add_peer("transformers", partial(_unpatched, model, steps))
+    if with_peers and model.device.type == "cpu" and llama_cpp.is_installed():
+        with llama_cpp.runner(model, steps) as run_llama_cpp:
+            add_peer("llama.cpp", run_llama_cpp)
     # Last, because launches stay slower once a profiler has attached to the GPU.
     if with_breakdown:
         with _patch(model):

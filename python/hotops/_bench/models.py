@@ -6,13 +6,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import transformers
 
 from hotops._transformers import PatchReport, patch
-
-try:
-    import transformers
-except ImportError as error:
-    raise ImportError(f"{error}; models need `pip install 'hotops[transformers]'`") from error
 
 SHAPES: dict[str, dict[str, Any]] = {
     "qwen3.6-35b-a3b": {

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from hotops import _control
 from hotops._bench import peers
 from hotops._bench.cases import Case
 from hotops._bench.costs import Arguments, cost_of_call
 from hotops._bench.machine import Ceilings, copy_us
+from hotops._bench.probes import kernels_of
 from hotops._bench.timing import Call, attempt, time_calls
 
 # A peer of many small kernels would take seconds to capture over all the inputs of a tiny case.
@@ -46,10 +46,7 @@ def bench_case(
 
 
 def _time_ours(calls: Sequence[Call], device: torch.device) -> dict[str, Any]:
-    with _control.trace() as launches:
-        calls[0]()
-    kernels = [{"kernel": x.kernel, "target": x.target, "policy": x.policy} for x in launches]
-    return {"us": time_calls(calls, device), "kernels": kernels}
+    return kernels_of(calls[0], device) | {"us": time_calls(calls, device)}
 
 
 def _time_peer(

@@ -10,13 +10,15 @@ from typing import Annotated
 import typer
 
 from hotops import __version__
-from hotops._cli import bench
+from hotops._cli import bench, doctor, generate
 
 # Typer exports no name for the base of its usage errors.
 UsageError = typer.BadParameter.__mro__[1]
 MISTAKES = (ValueError, OSError, ImportError)
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+app.command()(generate.generate)
+app.command()(doctor.doctor)
 app.add_typer(bench.app, name="bench")
 
 
@@ -36,7 +38,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return app(arguments, prog_name="hotops", standalone_mode=False) or 0
     except Exception as error:
-        if not isinstance(error, (UsageError, *MISTAKES)):
+        # Known by its name, since torch may not have been imported.
+        is_too_large = type(error).__name__ == "OutOfMemoryError"
+        if not (is_too_large or isinstance(error, (UsageError, *MISTAKES))):
             raise
         message = getattr(error, "format_message", error.__str__)()
         print("hotops:", *message.split(), file=sys.stderr)

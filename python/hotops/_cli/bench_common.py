@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from hotops._cli.output import print_json, print_progress
+from hotops._cli.output import figure, print_json, print_progress
 
 if TYPE_CHECKING:
     import torch
@@ -61,13 +61,6 @@ def print_heading(report: dict[str, Any]) -> None:
         f"copies {figure(ceilings['copy_gbps'])} GB/s, "
         f"multiplies at {figure(ceilings['matmul_tflops'])} TFLOP/s\n"
     )
-
-
-def figure(value: float | None) -> str:
-    """At least three significant digits."""
-    if value is None:
-        return ""
-    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
 
 
 def share(part: float | None, whole: float | None) -> str:

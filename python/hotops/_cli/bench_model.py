@@ -8,15 +8,14 @@ import typer
 from hotops._cli.bench_common import (
     SmsOption,
     begin_report,
-    figure,
     finish_report,
     outcome,
     peers_of,
     print_heading,
     share,
 )
-from hotops._cli.options import DeviceOption, DType, DTypeOption, find_device
-from hotops._cli.output import JsonFlag, print_progress, print_table
+from hotops._cli.options import DeviceOption, DType, DTypeOption, find_device, require_transformers
+from hotops._cli.output import JsonFlag, figure, print_progress, print_table
 
 _DEFAULT_MODELS = {"cuda": "qwen3.6-35b-a3b", "cpu": "smollm2-135m"}
 
@@ -61,6 +60,7 @@ def bench_model(
     requests = [Request.parse("decode", text) for text in decode or ()]
     requests += [Request.parse("prefill", text) for text in prefill or ()]
     where = find_device(device)
+    require_transformers()
 
     from hotops._bench import model as benchmark
     from hotops._bench.machine import confined

@@ -7,7 +7,6 @@ import typer
 from hotops._cli.bench_common import (
     SmsOption,
     begin_report,
-    figure,
     finish_report,
     outcome,
     peers_of,
@@ -15,7 +14,7 @@ from hotops._cli.bench_common import (
     share,
 )
 from hotops._cli.options import DeviceOption, DType, DTypeOption, find_device
-from hotops._cli.output import JsonFlag, print_progress, print_table
+from hotops._cli.output import JsonFlag, figure, print_progress, print_table
 
 
 def bench_ops(

@@ -1,6 +1,8 @@
 """Options that several subcommands take."""
 
+import sys
 from enum import Enum
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -28,15 +30,36 @@ DeviceOption = Annotated[
 ]
 
 
-def find_device(name: str | None) -> "torch.device":
+def gpu_names() -> list[str]:
     import torch
 
-    gpus = [f"cuda:{ordinal}" for ordinal in range(torch.cuda.device_count())]
-    if not torch.cuda.is_available():
-        gpus = []
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return [f"cuda:{ordinal}" for ordinal in range(count)]
+
+
+def find_device(name: str | None) -> "torch.device":
+    """The device that --device names, once hotops is known to run on it."""
+    import torch
+
+    from hotops import _control
+
+    known = ["cpu", *gpu_names()]
     if name is None:
-        name = "cuda" if gpus else "cpu"
-    known = ["cpu", *gpus]
+        name = "cuda" if len(known) > 1 else "cpu"
     if (full_name := "cuda:0" if name == "cuda" else name) not in known:
         raise ValueError(f"--device is {name!r}, but torch finds only {', '.join(known)}")
+    try:
+        _control.hardware(full_name)
+    except RuntimeError as error:
+        raise ValueError(f"{error}, or pass --device cpu") from error
     return torch.device(full_name)
+
+
+def require_transformers() -> None:
+    """Also keeps its progress bars out of logs."""
+    if find_spec("transformers") is None:
+        raise ImportError("this command needs transformers: pip install 'hotops[transformers]'")
+    if not sys.stderr.isatty():
+        from transformers.utils import logging
+
+        logging.disable_progress_bar()  # type: ignore[no-untyped-call]

@@ -12,6 +12,13 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print the report as JSON
 _UNLIMITED_WIDTH = 1000
 
 
+def figure(value: float | None) -> str:
+    """Three digits or more; blank for None."""
+    if value is None:
+        return ""
+    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+
+
 def print_json(report: object) -> None:
     print(json.dumps(report, indent=2))
 

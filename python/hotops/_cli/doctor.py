@@ -1,0 +1,87 @@
+"""`hotops doctor`."""
+
+import os
+import platform
+from typing import Any
+
+import typer
+
+from hotops import __version__
+from hotops._cli.options import gpu_names
+from hotops._cli.output import JsonFlag, print_json, print_table
+
+
+def doctor(as_json: JsonFlag = False) -> None:
+    """Show the hardware, and for each op the native kernels that run it, or why none can."""
+    report: dict[str, Any] = {
+        "versions": {"hotops": __version__, "python": platform.python_version()},
+        "settings": {
+            name: value for name, value in os.environ.items() if name.startswith("HOTOPS_")
+        },
+        "devices": {},
+    }
+    try:
+        _examine(report)
+    except ImportError as error:
+        report["error"] = str(error)
+    if as_json:
+        print_json(report)
+    else:
+        _print_report(report)
+    if not _is_healthy(report):
+        raise typer.Exit(1)
+
+
+def _examine(report: dict[str, Any]) -> None:
+    import torch
+
+    report["versions"]["torch"] = str(torch.__version__)
+    gpus = gpu_names()
+    if not gpus:
+        has_cuda = torch.backends.cuda.is_built()  # type: ignore[no-untyped-call]
+        report["no_gpu"] = "torch finds no card or no driver" if has_cuda else "torch lacks CUDA"
+
+    from hotops import _control
+    from hotops._bench.probes import probe_ops
+
+    for name in ["cpu", *gpus]:
+        try:
+            hardware = _control.hardware(name)
+            if name == "cpu":
+                hardware["threads"] = torch.get_num_threads()
+            report["devices"][name] = {"hardware": hardware, "ops": probe_ops(torch.device(name))}
+        except RuntimeError as error:
+            report["devices"][name] = {"error": str(error)}
+
+
+def _is_healthy(part: object) -> bool:
+    if not isinstance(part, dict):
+        return True
+    return "error" not in part and all(map(_is_healthy, part.values()))
+
+
+def _print_report(report: dict[str, Any]) -> None:
+    print(_listed(report["versions"]))
+    for name, value in report["settings"].items():
+        print(f"{name}={value}")
+    if "error" in report:
+        print(f"\nNo op can run: {report['error']}")
+    for name, device in report["devices"].items():
+        if "error" in device:
+            print(f"\n{name}: no op can run: {device['error']}")
+            continue
+        print(f"\n{name}: {_listed(device['hardware'])}\n")
+        rows = ([op, *map(_kernels, phases.values())] for op, phases in device["ops"].items())
+        print_table(["op", "kernels in decode", "kernels in prefill"], rows)
+    if "no_gpu" in report:
+        print(f"\nNo GPU: {report['no_gpu']}.")
+
+
+def _listed(facts: dict[str, Any]) -> str:
+    return ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in facts.items())
+
+
+def _kernels(found: dict[str, Any]) -> str:
+    if "error" in found:
+        return f"none: {found['error']}"
+    return "\n".join(dict.fromkeys(f"{x['kernel']} ({x['target']})" for x in found["kernels"]))
