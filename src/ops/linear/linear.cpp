@@ -1,6 +1,10 @@
 #include "ops/activation/kernels.h"
 #include "ops/linear/kernels.h"
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 namespace hotops {
 
 Kernel<LinearProblem, ProductPolicy> linear_kernel("linear");
@@ -16,10 +20,24 @@ Tensor as_matrix(const Tensor& tensor) {
   return matrix;
 }
 
+// Intel's AMX, which the host's BLAS uses and our kernels do not.
+bool has_matrix_unit() {
+#ifdef __x86_64__
+  constexpr unsigned kAmxBf16 = 1U << 22;
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  static const bool found = __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (edx & kAmxBf16);
+  return found;
+#else
+  return false;
+#endif
+}
+
 bool goes_to_blas(const Call& call, const LinearShape& shape) {
   if (!call.context().has_blas()) return false;
   if (call.on_gpu()) return wants_blas(call.hardware(), shape);
-  return shape.rows > 64 && shape.dtype == DType::float32;
+  if (shape.rows <= 64) return false;
+  if (shape.dtype == DType::float32) return true;
+  return shape.dtype == DType::bfloat16 && call.cpu_isa() == CpuIsa::avx512 && has_matrix_unit();
 }
 
 void run_on_blas(Call& call, const LinearShape& shape, const Tensor& out, const Tensor& x,
