@@ -145,6 +145,11 @@ HOTOPS_DEVICE void load_box(void* to, const CUtensorMap& map, Barrier& barrier, 
                             static_cast<int32_t>(corner)...);
 }
 
+// Dense bytes, in whole packs.
+HOTOPS_DEVICE void load_bytes(void* to, const void* from, int bytes, Barrier& barrier) {
+  cute::SM90_BULK_COPY_G2S::copy(from, barrier.native(), to, bytes);
+}
+
 // To the same place and barrier in each block of the cluster whose bit is set in `ranks`.
 template <Eviction Hint = Eviction::EVICT_NORMAL, class... Index>
 HOTOPS_DEVICE void multicast_box(void* to, const CUtensorMap& map, Barrier& barrier, uint16_t ranks,

@@ -27,6 +27,13 @@ struct Operand {
             static_cast<uint32_t>(tile_bytes / 16 << 16 | (shared_address(tile) & 0x3ffff) / 16)};
   }
 
+  // Without a swizzle, a K-major operand is made of dense 8 x 8 matrices, which lie `depth_bytes`
+  // apart along the depth and `row_bytes` apart along the other axis.
+  HOTOPS_DEVICE static Operand unswizzled(const void* first, int depth_bytes, int row_bytes) {
+    return {static_cast<uint64_t>(row_bytes / 16) << 32 |
+            static_cast<uint32_t>(depth_bytes / 16 << 16 | (shared_address(first) & 0x3ffff) / 16)};
+  }
+
   // The next 16 of depth are 32 bytes on if K-major, and 16 rows on if MN-major.
   HOTOPS_DEVICE Operand operator+(int bytes) const {
     return {(descriptor & ~uint64_t{UINT32_MAX}) |

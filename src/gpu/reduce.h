@@ -36,10 +36,11 @@ HOTOPS_DEVICE uint64_t group_max(uint64_t value) {
 }
 
 // The sum over this lane and all lower ones of the group.
-HOTOPS_DEVICE int running_sum(int value) {
+template <class T>
+HOTOPS_DEVICE T running_sum(T value) {
 #pragma unroll
   for (int step = 1; step < kGroupLanes; step *= 2) {
-    const int below = shuffle(value, greater(lane_index() - step, 0));
+    const T below = shuffle(value, greater(lane_index() - step, 0));
     if (lane_index() >= step) value += below;
   }
   return value;

@@ -1,8 +1,11 @@
+from itertools import pairwise
+
 import pytest
 import torch
-from torch import bfloat16, float32
+from torch import bfloat16, float16, float32
 
 from harness import calls, check
+from harness.accuracy import ONE_ROUNDING
 
 large = pytest.mark.large
 BATCHES = {
@@ -74,6 +77,58 @@ def test_no_decay_and_total_decay(target, log_decay):
     call = calls.gated_delta_rule(bfloat16, [100], (1, 2), (128, 128))
     call["g"][::3] = log_decay
     check(target, call)
+
+
+@pytest.mark.parametrize("l2norm", [True, False])
+@pytest.mark.parametrize("period", [1, 3])
+def test_repeated_keys(target, dtype, period, l2norm):
+    """Each correction cancels an earlier one, which rounding errors in them would not."""
+    call = calls.gated_delta_rule(dtype, [130], (1, 2), (128, 32), l2norm=l2norm)
+    beta = call["beta"].index_fill(1, torch.tensor(0), 1)
+    keys = call["k"][torch.arange(130) % period]
+    check(target, call.replace(k=keys, g=call["g"] / 1000, beta=beta))
+
+
+def test_strong_decay_beside_weak(target, dtype):
+    call = calls.gated_delta_rule(dtype, [150], (1, 4), (128, 32))
+    call["g"].mul_(torch.tensor([1, 1, 30, 1e4]))
+    call["g"][[5, 64, 140], 0] = -torch.inf
+    call["g"][:100, 1] = -1e6
+    check(target, call)
+
+
+def test_keys_of_very_different_sizes(target, dtype):
+    call = calls.gated_delta_rule(dtype, [70], (1, 2), (128, 32))
+    sizes = torch.tensor([0, 1e-3, 1, 300, 1])[torch.arange(70) % 5, None, None].to(dtype)
+    check(target, call.replace(q=call["q"] * sizes.flip(0), k=call["k"] * sizes))
+
+
+@pytest.mark.parametrize("lengths", [[15, 16, 17], [192], [193, 0, 256]], ids=str)
+def test_lengths_round_blocks_and_stages(target, lengths):
+    check(target, calls.gated_delta_rule(bfloat16, lengths, (1, 1), (72, 136), fresh=[0]))
+
+
+@pytest.mark.parametrize("dtype", [bfloat16, float16], ids=str)
+def test_a_long_prompt_in_pieces_stays_accurate(target, dtype):
+    if target.device != "cuda":
+        pytest.skip("32K tokens take too long without a GPU")
+    tokens = 32768
+    call = calls.gated_delta_rule(dtype, [tokens], (1, 2), (128, 128), fresh=[0]).to(target.device)
+    call["g"][:, 0] = 0
+    # The float32 kernel, which the other tests judge, is exact enough and far faster.
+    wide = call.map(lambda _, x: x.float().clone() if x.is_floating_point() else x).run()
+    pieces = call.map(lambda _, x: x.clone())
+    for begin, end in pairwise([0, 1, 1000, 9001, tokens]):
+        piece = pieces.map(lambda _, x, rows=slice(begin, end): x[rows] if len(x) == tokens else x)
+        last = piece.replace(cu_seqlens=calls.starts([end - begin]).to(target.device)).run()
+        pieces["has_state"].fill_(True)
+    slot = call["slots"].item()
+    for run in call.run(), last:
+        for actual, exact in (
+            (run["result"][-64:], wide["result"][-64:]),
+            (run["state"][slot], wide["state"][slot]),
+        ):
+            assert (actual - exact).norm() <= 2 * ONE_ROUNDING[dtype] * exact.norm()
 
 
 def test_the_rule_recalls_what_it_stored(target):

@@ -32,21 +32,80 @@ struct TokenRule {
   int shared_bytes(int tokens) const { return tokens * (2 * width() + rows() + 2) * 4; }
 };
 
-struct DeltaRulePolicy : Policy {
-  int chunk = 0;  // tokens staged in shared memory at a time
+// The sizes of the kernels that take the rule in chunks; chunk.h explains them.
+struct Chunks {
+  static constexpr int kTokens = 64;
+  static constexpr int kBlockSide = 16;
+  static constexpr int kBlocks = kTokens / kBlockSide;
+  static constexpr int kTriangle = kBlocks * (kBlocks + 1) / 2;
 
-  std::string describe() const { return fields("chunk", chunk); }
+  // Keys are padded with zeros to this size.
+  static int width(int key_size) {
+    return greater(64, static_cast<int>(next_power_of_two(key_size)));
+  }
+  // Rows in shared memory are a pack apart, which puts any eight in different banks.
+  HOTOPS_INLINE static constexpr int pitch(int width) { return width + kPackBytes / 2; }
+  static constexpr int tile_bytes(int width) { return kTokens * pitch(width) * 2; }
+  static constexpr int terms_bytes(int width) {
+    return 2 * kTokens * 4 + 128 + (kTokens * width + kTriangle * kBlockSide * kBlockSide) * 2;
+  }
 };
 
-inline std::vector<DeltaRulePolicy> candidates(const Hardware& /*hardware*/,
-                                               const DeltaRuleShape& shape) {
-  std::vector<DeltaRulePolicy> policies;
-  for (const int chunk : {16, 8}) {
-    const int bytes = TokenRule(shape.key_size).shared_bytes(chunk);
-    const char* why = "token by token, with the state in registers";
-    policies.push_back({{GpuTier::portable, TokenRule::kThreads, 128, bytes, why}, chunk});
+struct HopperScan {
+  static constexpr int kWidth = 128;
+  static constexpr int kStages = 3;
+
+  // A stage has queries, keys, writes, reads and values. Scales and barriers take a KiB each.
+  HOTOPS_INLINE static constexpr int shared_bytes(int rows) {
+    return kStages * (Chunks::kTokens * (3 * kWidth + Chunks::kTokens + rows) * 2 + 1024) + 1024;
   }
-  return policies;
+};
+
+struct DeltaRulePolicy : Policy {
+  static constexpr int kMaxScanRows = 128;
+
+  int chunk = 0;  // tokens at a time
+  int rows = 0;   // of a state, in a block
+
+  std::string describe() const { return fields("chunk", chunk, "rows", rows); }
+};
+
+inline std::vector<DeltaRulePolicy> candidates(const Hardware& hardware,
+                                               const DeltaRuleShape& shape) {
+  std::vector<DeltaRulePolicy> by_token;
+  const TokenRule rule(shape.key_size);
+  for (const int chunk : {16, 8}) {
+    const char* why = "token by token, with the state in registers";
+    const Policy launch{GpuTier::portable, TokenRule::kThreads, 128, rule.shared_bytes(chunk), why};
+    by_token.push_back({launch, chunk, rule.rows()});
+  }
+  if (shape.dtype == DType::float32 || !shape.aligned) return by_token;
+
+  std::vector<DeltaRulePolicy> by_chunk;
+  const int width = Chunks::width(shape.key_size);
+  const bool fills_card = shape.sequence_count * shape.value_heads >= hardware.sms * 3 / 4;
+  const int best_rows = fills_card && shape.value_size > 64 ? 128 : 64;
+  const int slab_rows[] = {best_rows, 128 + 64 - best_rows};
+  const bool boxes_reach = shape.tokens > 0 && shape.tokens < int64_t{1} << 30;
+  for (const int rows : slab_rows) {
+    if (width != HopperScan::kWidth || !boxes_reach) break;
+    const char* why = "chunks on tensor cores, fed by the copy engine";
+    const Policy launch{GpuTier::sm90, 2 * rows + 128, rows == 64 ? 255 : 168,
+                        HopperScan::shared_bytes(rows), why};
+    by_chunk.push_back({launch, Chunks::kTokens, rows});
+  }
+  for (const int rows : slab_rows) {
+    const int bytes =
+        Chunks::terms_bytes(width) + 2 * Chunks::tile_bytes(width) + Chunks::tile_bytes(rows);
+    const char* why = "chunks on tensor cores";
+    by_chunk.push_back({{GpuTier::sm80, 2 * rows, 255, bytes, why}, Chunks::kTokens, rows});
+  }
+
+  // A chunk costs the same however few tokens it has.
+  const bool short_sequences = shape.tokens <= 4 * shape.sequence_count + 16;
+  by_chunk.insert(short_sequences ? by_chunk.begin() : by_chunk.end(), by_token.begin(),
+                  by_token.end());
+  return by_chunk;
 }
 
 }  // namespace hotops

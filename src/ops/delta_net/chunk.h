@@ -1,0 +1,131 @@
+// The rule on tensor cores, 64 tokens at a time.
+//
+// Let a chunk start from the state S, and let d(i) be the decay from there through token i. What S
+// lacks of each value is r(j) = v(j) - d(j) S k(j), and the rest is linear in these:
+//
+//   o(i) = d(i) S q(i) + Σ reads(i, j) r(j)       the next S = d(63) S + Σ r(j) writes(j)ᵀ
+//
+// `reads` and `writes` depend on neither S nor v. One kernel computes them for all chunks at once,
+// and a scan then carries slabs of S's rows through each sequence, in registers.
+//
+// The rule's own corrections, beta (v - S k), are never rounded to 16 bits: where keys repeat, each
+// cancels the one before, and their errors would not.
+#pragma once
+
+#include "ops/delta_net/chunk_blocks.h"
+
+namespace hotops::gpu {
+
+// What the scan needs of one chunk and value head. Matrices are made of stored blocks.
+template <class T, int Width>
+struct ChunkTerms {
+  using Stored = T[kSide * kSide];
+
+  struct Scales {
+    float keys[Chunks::kTokens];     // d(i), times the L2 norm's factor
+    float queries[Chunks::kTokens];  // the same, times the op's scale
+    float state;                     // d(63)
+    float padding[31];               // keeps the blocks on cache lines
+  } scales;
+  Stored writes[Chunks::kBlocks][Width / kSide];  // by block of j, each with a column for a j
+  Stored reads[Chunks::kTriangle];
+
+  // Only the blocks with i >= j exist, column after column.
+  HOTOPS_INLINE static constexpr int read_index(int i, int j) {
+    return j * (2 * Chunks::kBlocks - 1 - j) / 2 + i;
+  }
+};
+static_assert(sizeof(ChunkTerms<BFloat16, 128>) == Chunks::terms_bytes(128));
+
+// Launches the first kernel. Returns ChunkTerms for [packed tiles of a chunk each, value heads].
+const void* compute_chunk_terms(Call& call, const DeltaRuleProblem& problem);
+
+// The rows of one head's state that a block of the scan carries through one sequence.
+struct Slab {
+  int64_t begin, end;  // tokens
+  int64_t slot;
+  int64_t first_terms;
+  int head;
+  int first_row;
+  bool resumes;
+
+  static int64_t count(const DeltaRuleProblem& p, int rows) {
+    return p.sequence_count * p.value_heads * ceil_div(p.value_size, rows);
+  }
+
+  HOTOPS_DEVICE Slab(const DeltaRuleProblem& p, int rows) {
+    const unsigned slabs = ceil_div(p.value_size, rows);
+    const int64_t sequence = blockIdx.x / slabs / p.value_heads;
+    head = static_cast<int>(blockIdx.x / slabs % p.value_heads);
+    first_row = static_cast<int>(blockIdx.x % slabs) * rows;
+    begin = p.sequences.start(sequence);
+    end = p.sequences.start(sequence + 1);
+    slot = p.sequences.slot(sequence);
+    resumes = p.sequences.resumes(sequence);
+    first_terms = (begin / Chunks::kTokens + sequence) * p.value_heads + head;
+  }
+
+  // What padding gives. The whole block calls it.
+  template <class T>
+  HOTOPS_DEVICE void write_zeros(const DeltaRuleProblem& p, int rows) const {
+    const int row = first_row + lane_index() * Pack<T>::kLength;
+    if (row >= lesser(first_row + rows, p.value_size)) return;
+    for (int64_t token = begin + group_index(); token < end; token += group_count())
+      Pack<T>{}.store(p.out.at<T>(token, head) + row);
+  }
+
+  // Each moves 16 rows, from `row` on, between memory and a group's registers.
+  template <int N>
+  HOTOPS_DEVICE void load(const DeltaRuleProblem& p, int row, Block (&state)[N]) const {
+#pragma unroll
+    for (int n = 0; n < N; ++n) state[n] = {};
+    if (!resumes) return;
+    visit<N>(p, row, [&](int n, int q, const float* stored, auto aligned) {
+      const float2 pair = aligned ? *reinterpret_cast<const float2*>(stored)
+                                  : float2{stored[0], stored[p.state.stride[3]]};
+      state[n].at(q, 0) = pair.x;
+      state[n].at(q, 1) = pair.y;
+    });
+  }
+  template <int N>
+  HOTOPS_DEVICE void store(const DeltaRuleProblem& p, int row, const Block (&state)[N]) const {
+    visit<N>(p, row, [&](int n, int q, float* stored, auto aligned) {
+      if (aligned) {
+        *reinterpret_cast<float2*>(stored) = {state[n].at(q, 0), state[n].at(q, 1)};
+      } else {
+        stored[0] = state[n].at(q, 0);
+        stored[p.state.stride[3]] = state[n].at(q, 1);
+      }
+    });
+  }
+
+ private:
+  // Calls move(block, quarter, address, aligned) for each of the lane's pairs that exists.
+  template <int N, class Move>
+  HOTOPS_DEVICE void visit(const DeltaRuleProblem& p, int row, Move move) const {
+    const auto all = [&](auto aligned) {
+      const int64_t stride = aligned ? 1 : p.state.stride[3];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int columns = row + row_of(half) < p.value_size ? p.key_size : 0;
+        float* stored = p.state.at<float>(slot, head, row + row_of(half)) + column_of(0) * stride;
+#pragma unroll
+        for (int i = 0; i < 2 * N; ++i, stored += 8 * stride) {
+          if (8 * i < columns) move(i / 2, i % 2 * 2 + half, stored, aligned);
+        }
+      }
+    };
+    p.aligned_state ? all(std::true_type{}) : all(std::false_type{});
+  }
+};
+
+// Calls body(T{}, constant) with the problem's element type and padded key size.
+template <class Body>
+void with_chunk_types(const DeltaRuleProblem& problem, Body&& body) {
+  with_half_type(problem.dtype, [&](auto element) {
+    with_constant<64, 128, 256>(Chunks::width(problem.key_size),
+                                [&](auto width) { body(element, width); });
+  });
+}
+
+}  // namespace hotops::gpu

@@ -1,0 +1,318 @@
+// The terms of chunk.h. A block takes one chunk of one key head, and each of its groups one value
+// head, which it solves in registers.
+//
+// Keys enter products as they are stored, so exactly, and n(i) is the factor that would normalise
+// one. With d(i, j) the decay after token j through token i, and all matrices triangular:
+//
+//   overlap(i, j) = beta(i) n(i)² d(i, j) k(i)·k(j)       effect(j, i) = beta(j) n(j) (1 +
+//   overlap)⁻¹(i, j) writes(j) = Σ effect(j, i) d(63, i) k(i)              reads(i, j) = Σ
+//   effect(j, m) d(i, m) q(i)·k(m)
+//
+// Where keys repeat these sums cancel, so their factors are split for twice the digits.
+#include "gpu/packed_tiles.h"
+#include "ops/delta_net/chunk.h"
+
+namespace hotops::gpu {
+namespace {
+
+constexpr int kBlocks = Chunks::kBlocks;
+constexpr int kHeads = 2;  // a block
+constexpr int kDiagonalPitch = kSide + 4;
+
+using Wide = Split<BFloat16>;  // has float32's range, whatever the inputs' type
+using Diagonal = float[kBlocks][kSide][kDiagonalPitch];
+
+struct ChunkGates {
+  float log_decay[Chunks::kTokens];  // from the chunk's start, to base 2
+  float rate[Chunks::kTokens];
+
+  HOTOPS_DEVICE float log_total() const { return log_decay[Chunks::kTokens - 1]; }
+
+  // Block (i, j) of x, times d(i, j) and a factor for each row. Zero above the diagonal.
+  HOTOPS_DEVICE Block decayed(const Block& x, int i, int j, const Floats<2>& factors) const {
+    return make_block([&](int q, int e) {
+      if (i == j && column_of(q) + e > row_of(q)) return 0.0F;
+      const float exponent =
+          log_decay[i * kSide + row_of(q)] - for_column(log_decay + j * kSide, q, e);
+      return x.at(q, e) * factors[q % 2] * fast_exp2(exponent);
+    });
+  }
+};
+
+template <class T, int Width>
+struct Shared {
+  static constexpr int kPitch = Chunks::pitch(Width);
+
+  T keys[Chunks::kTokens][kPitch];
+  union {
+    Diagonal diagonals[kHeads];
+    T queries[Chunks::kTokens][kPitch];
+  };
+  ChunkGates gates[kHeads];
+};
+
+// Tokens past the end neither decay nor write.
+HOTOPS_DEVICE void load_gates(ChunkGates& gates, const Gates& from, int64_t first, int tokens,
+                              int head) {
+  // Less leaves nothing of a state either, and would cost the sums their low digits.
+  constexpr float kTotalDecay = -64;
+  const int token = 2 * lane_index();
+  Floats<2> steps{};
+#pragma unroll
+  for (int e = 0; e < 2; ++e) {
+    const bool live = token + e < tokens;
+    if (live) steps[e] = greater(from.log_decay(first + token + e, head) * kLog2E, kTotalDecay);
+    gates.rate[token + e] = live ? from.rate(first + token + e, head) : 0;
+  }
+  const float sum = running_sum(steps[0] + steps[1]);
+  gates.log_decay[token] = sum - steps[1];
+  gates.log_decay[token + 1] = sum;
+}
+
+// The L2 norm's factors for a lane's two rows, from the diagonal of x xᵀ.
+HOTOPS_DEVICE Floats<2> norm_factors(const Block& squares, bool l2norm) {
+  const int row = row_of(0);
+  Floats<2> factors;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const float held = row % 2 == 0 ? squares.at(3 * half, 0) : squares.at(3 * half, 1);
+    const float square = shuffle(held, row * 4 + row / 2);
+    factors[half] = l2norm ? rsqrtf(square + kL2NormEps) : 1;
+  }
+  return factors;
+}
+
+HOTOPS_DEVICE void store_scales(float* scales, const ChunkGates& gates, int i,
+                                const Floats<2>& factors) {
+  const int half = lane_index() % 4;
+  const int token = i * kSide + row_of(half);
+  if (half < 2 && scales != nullptr)
+    scales[token] = fast_exp2(gates.log_decay[token]) * (half == 0 ? factors[0] : factors[1]);
+}
+
+// Replaces each block x by the transpose of (1 + x)⁻¹, reading only below x's diagonal. A lane
+// substitutes forward through two columns. The whole block of threads calls it.
+HOTOPS_DEVICE void invert(Diagonal& diagonal) {
+  using Quad = Pack<float>;
+  auto& x = diagonal[lane_index() / 8];
+  const int column = lane_index() % 8;
+  Quad::Values left[4] = {};
+  Quad::Values right[4] = {};  // eight columns further, so zero in its upper half
+  block_barrier();
+#pragma unroll
+  for (int i = 0; i < kSide; ++i) {
+    float a = i == column ? 1 : 0;
+    float b = i == column + 8 ? 1 : 0;
+#pragma unroll
+    for (int j = 0; j < i; ++j) {
+      const float entry = Quad::load(&x[i][j / 4 * 4]).values()[j % 4];
+      a -= entry * left[j / 4][j % 4];
+      if (j >= 8) b -= entry * right[j / 4][j % 4];
+    }
+    left[i / 4][i % 4] = a;
+    if (i >= 8) right[i / 4][i % 4] = b;
+  }
+  block_barrier();
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    Quad::round(left[i]).store(&x[column][4 * i]);
+    Quad::round(right[i]).store(&x[column + 8][4 * i]);
+  }
+  block_barrier();
+}
+
+// Fills the blocks of `effect` on and above the diagonal, and the keys' scales.
+template <class T, int Width>
+HOTOPS_DEVICE void solve(Wide (&effect)[kBlocks][kBlocks], float* scales, Shared<T, Width>& shared,
+                         bool l2norm) {
+  const ChunkGates& gates = shared.gates[group_index()];
+  Diagonal& diagonal = shared.diagonals[group_index()];
+
+  Block overlap[kBlocks][kBlocks] = {};
+#pragma unroll 2
+  for (int column = 0; column < Width; column += kSide) {
+    Factor<T> keys[kBlocks];
+#pragma unroll
+    for (int i = 0; i < kBlocks; ++i) {
+      const T* corner = &shared.keys[i * kSide][column];
+      const auto left = Factor<T>::load_left(corner, shared.kPitch);
+      keys[i] = Factor<T>::load_right(corner, shared.kPitch);
+#pragma unroll
+      for (int j = 0; j <= i; ++j) add_product(overlap[i][j], left, keys[j]);
+    }
+  }
+
+  Floats<2> rates[kBlocks];  // beta n
+#pragma unroll
+  for (int i = 0; i < kBlocks; ++i) {
+    const Floats<2> norms = norm_factors(overlap[i][i], l2norm);
+    store_scales(scales, gates, i, norms);
+    Floats<2> factors;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      rates[i][half] = gates.rate[i * kSide + row_of(half)] * norms[half];
+      factors[half] = rates[i][half] * norms[half];
+    }
+#pragma unroll
+    for (int j = 0; j <= i; ++j) overlap[i][j] = gates.decayed(overlap[i][j], i, j, factors);
+#pragma unroll
+    for (int q = 0; q < 4; ++q) {
+      *reinterpret_cast<float2*>(&diagonal[i][row_of(q)][column_of(q)]) = {overlap[i][i].at(q, 0),
+                                                                           overlap[i][i].at(q, 1)};
+    }
+  }
+  invert(diagonal);
+
+  // Substitution by blocks: each column of the effect follows from those on its left.
+#pragma unroll
+  for (int i = 0; i < kBlocks; ++i) {
+    effect[i][i] = Wide::round(make_block(
+        [&](int q, int e) { return rates[i][q % 2] * for_column(diagonal[i][row_of(q)], q, e); }));
+    Block sums[kBlocks] = {};
+#pragma unroll
+    for (int m = 0; m < i; ++m) {
+      const Wide right = Wide::round(overlap[i][m]);
+#pragma unroll
+      for (int j = 0; j <= m; ++j) add_product(sums[j], effect[j][m], right);
+    }
+    const Wide inverse = Wide::round(
+        make_block([&](int q, int e) { return -diagonal[i][column_of(q) + e][row_of(q)]; }));
+#pragma unroll
+    for (int j = 0; j < i; ++j) {
+      Block product{};
+      add_product(product, Wide::round(sums[j]), inverse);
+      effect[j][i] = Wide::round(product);
+    }
+  }
+}
+
+template <class T, int Width>
+HOTOPS_DEVICE void store_writes(ChunkTerms<T, Width>& terms, const Wide (&effect)[kBlocks][kBlocks],
+                                const Shared<T, Width>& shared) {
+  const ChunkGates& gates = shared.gates[group_index()];
+#pragma unroll
+  for (int j = 0; j < kBlocks; ++j) {
+    Split<T> lasting[kBlocks];
+#pragma unroll
+    for (int i = j; i < kBlocks; ++i) {
+      lasting[i] = Split<T>::round(make_block([&](int q, int e) {
+        const float exponent = gates.log_total() - for_column(gates.log_decay + i * kSide, q, e);
+        return effect[j][i].at(q, e) * fast_exp2(exponent);
+      }));
+    }
+#pragma unroll 1
+    for (int first = 0; first < Width / kSide; first += 2) {
+      Block sums[2] = {};
+#pragma unroll
+      for (int i = j; i < kBlocks; ++i) {
+#pragma unroll
+        for (int n = 0; n < 2; ++n) {
+          const T* corner = &shared.keys[i * kSide][(first + n) * kSide];
+          add_product(sums[n], Factor<T>::load_transposed(corner, shared.kPitch), lasting[i]);
+        }
+      }
+#pragma unroll
+      for (int n = 0; n < 2; ++n) Factor<T>::round(sums[n]).store(terms.writes[j][first + n]);
+    }
+  }
+}
+
+template <class T, int Width>
+HOTOPS_DEVICE void store_reads(ChunkTerms<T, Width>& terms, const Wide (&effect)[kBlocks][kBlocks],
+                               const Shared<T, Width>& shared, float scale, bool l2norm) {
+  const ChunkGates& gates = shared.gates[group_index()];
+#pragma unroll
+  for (int i = 0; i < kBlocks; ++i) {
+    Block squares{};
+    Block scores[kBlocks] = {};
+#pragma unroll 2
+    for (int column = 0; column < Width; column += kSide) {
+      const auto queries = Factor<T>::load_left(&shared.queries[i * kSide][column], shared.kPitch);
+      add_product(squares, queries, queries);
+#pragma unroll
+      for (int m = 0; m <= i; ++m) {
+        const T* corner = &shared.keys[m * kSide][column];
+        add_product(scores[m], queries, Factor<T>::load_right(corner, shared.kPitch));
+      }
+    }
+    const Floats<2> norms = norm_factors(squares, l2norm);
+    const Floats<2> factors{{scale * norms[0], scale * norms[1]}};
+    store_scales(terms.scales.queries, gates, i, factors);
+
+    Block sums[kBlocks] = {};
+#pragma unroll
+    for (int m = 0; m <= i; ++m) {
+      const Wide left = Wide::round(gates.decayed(scores[m], i, m, factors));
+#pragma unroll
+      for (int j = 0; j <= m; ++j) add_product(sums[j], left, effect[j][m]);
+    }
+#pragma unroll
+    for (int j = 0; j <= i; ++j)
+      Factor<T>::round(sums[j]).store(terms.reads[terms.read_index(i, j)]);
+  }
+}
+
+template <class T, int Width>
+__global__ void __launch_bounds__(kHeads* kGroupLanes, 6)
+    find_terms(DeltaRuleProblem p, ChunkTerms<T, Width>* all_terms) {
+  auto& shared = *shared_memory<Shared<T, Width>>();
+  const unsigned blocks_per_key = ceil_div(p.heads_per_key(), kHeads);
+  const int key_head = static_cast<int>(blockIdx.x / blocks_per_key % p.key_heads);
+  const int member = static_cast<int>(blockIdx.x % blocks_per_key) * kHeads + group_index();
+  const bool spare = member >= p.heads_per_key();  // a group that only helps to load
+  const int head = key_head * p.heads_per_key() + (spare ? 0 : member);
+  // Last chunks first, so that the scan finds those that it starts with in L2.
+  const int64_t tile = (gridDim.x - 1 - blockIdx.x) / blocks_per_key / p.key_heads;
+  ChunkTerms<T, Width>& terms = all_terms[tile * p.value_heads + head];
+  await_previous_kernel();
+
+  const auto start = [&](int64_t s) { return p.sequences.start(s); };
+  const PackedTile chunk = find_packed_tile(tile, p.sequences.count, Chunks::kTokens, start);
+  const int64_t first = start(chunk.sequence) + chunk.first;
+  const int64_t left = start(chunk.sequence + 1) - first;
+  if (left <= 0 || p.sequences.slot(chunk.sequence) < 0) return;
+  const int tokens = static_cast<int>(lesser(left, Chunks::kTokens));
+  const auto fetch = [&](T* to, const View<2>& from) {
+    copy_tile(to, Width, from.at<T>(first, key_head), from.stride[0], tokens, p.key_size);
+    commit_copies();
+  };
+
+  fetch(shared.keys[0], p.k);
+  ChunkGates& gates = shared.gates[group_index()];
+  load_gates(gates, p.gates, first, tokens, head);
+  await_copies<0>();
+  block_barrier();
+
+  Wide effect[kBlocks][kBlocks];
+  solve(effect, spare ? nullptr : terms.scales.keys, shared, p.l2norm);
+  block_barrier();
+
+  fetch(shared.queries[0], p.q);
+  if (!spare) store_writes(terms, effect, shared);
+  await_copies<0>();
+  block_barrier();
+  if (spare) return;
+
+  store_reads(terms, effect, shared, p.scale, p.l2norm);
+  if (lane_index() == 0) terms.scales.state = fast_exp2(gates.log_total());
+}
+
+}  // namespace
+
+const void* compute_chunk_terms(Call& call, const DeltaRuleProblem& problem) {
+  const int64_t tiles = packed_tile_count(problem.tokens, problem.sequence_count, Chunks::kTokens);
+  const int64_t blocks = tiles * problem.key_heads * ceil_div(problem.heads_per_key(), kHeads);
+  const void* result = nullptr;
+  with_chunk_types(problem, [&](auto element, auto width) {
+    using T = decltype(element);
+    constexpr int kWidth = decltype(width)::value;
+    auto* terms = call.scratch<ChunkTerms<T, kWidth>>(tiles * problem.value_heads);
+    // Less than any scan takes, so it fits wherever that does.
+    const Policy policy{GpuTier::sm80, kHeads * kGroupLanes, 168, sizeof(Shared<T, kWidth>)};
+    launch(call, find_terms<T, kWidth>, blocks, policy, problem, terms);
+    result = terms;
+  });
+  return result;
+}
+
+}  // namespace hotops::gpu
