@@ -6,6 +6,8 @@ PYTEST_ARGS = -n auto --maxprocesses 8
 
 # The prompt reaches the program as it was typed, through the environment.
 override export PROMPT := $(value PROMPT)
+# With one compiler and one CMake for every build, ccache serves the later ones.
+export CXX
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 # The build needs only this package's headers, so it is kept apart, without its dependencies.
 export CUTLASS_DIR := $(abspath $(VENV))/cutlass
@@ -50,7 +52,7 @@ test: install
 test-long: install
 	$(PYTEST) $(PYTEST_ARGS) -m hypothesis --hypothesis-profile long
 
-test-core:
+test-core: install
 	cmake -S tests/core -B build/core -G Ninja
 	cmake --build build/core
 	ctest --test-dir build/core --output-on-failure --no-tests=error
@@ -73,12 +75,18 @@ test-sanitized-gpu: install
 			$(BIN)/python -m pytest $(PYTEST_ARGS) tests/ops -m 'not large' -k 'cuda- and not fp16' || exit; \
 	done
 
+# clang-tidy reads each CPU kernel for one instruction set, and cannot parse current CUDA.
 lint: install
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
 	clang-format --dry-run --Werror $(CXX_FILES)
-	run-clang-tidy -quiet -p build/wheel '\.cpp$$'
+	mkdir -p build/tidy
+	$(BIN)/python -c 'import json, re, sys; json.dump([unit for unit in json.load(sys.stdin) \
+		if not re.search("ISA=(baseline|avx512)|[.]cu ", unit["command"])], sys.stdout)' \
+		< build/wheel/compile_commands.json > build/tidy/compile_commands.json
+	run-clang-tidy -quiet -p build/tidy
+	clang-tidy --quiet tests/core/*.cpp -- -std=c++17 -Iinclude
 
 format: install
 	$(BIN)/ruff check --fix-only
