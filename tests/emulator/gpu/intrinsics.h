@@ -95,6 +95,7 @@ Word load_once(const Word* address) {
 inline void await_previous_kernel() { emulator::awaited_previous_kernel = true; }
 
 inline void prefetch(const void* address, int bytes) { emulator::check_prefetch(address, bytes); }
+inline void prefetch_line(const void* /*address*/) {}
 
 using emulator::cluster_arrive;
 using emulator::cluster_wait;
