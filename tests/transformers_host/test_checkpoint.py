@@ -3,10 +3,10 @@
 import copy
 
 import pytest
+import torch
 import transformers
 
 import hotops
-import torch
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

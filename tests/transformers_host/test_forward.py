@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+import torch
 from tiny_models import (
     CACHE_KINDS,
     FAMILIES,
@@ -16,7 +17,6 @@ from tiny_models import (
 from transformers import DynamicCache, StaticCache
 
 import hotops
-import torch
 
 PIECES = [11, 1, 1, 4, 1, 20, 1]
 LENGTHS = [39, 31, 35]

@@ -3,11 +3,11 @@
 import copy
 
 import pytest
+import torch
 import transformers
 from tiny_models import CACHE_KINDS, FAMILIES, announced, assert_close, build, patched, prompts
 from transformers import RepetitionPenaltyLogitsProcessor as PenaltyFrom
 
-import torch
 from hotops._transformers import generation
 
 

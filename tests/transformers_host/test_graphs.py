@@ -4,10 +4,10 @@ import warnings
 from itertools import accumulate
 
 import pytest
+import torch
 from tiny_models import CACHE_KINDS, assert_close, build, patched, prompts
 
 import hotops
-import torch
 from hotops._transformers import decoding
 from hotops._transformers.graphs import eager_decoding
 

@@ -1,11 +1,11 @@
 """The language models inside the multimodal classes."""
 
 import pytest
+import torch
 import transformers
 from tiny_models import announced, assert_close, patched, prompts, randomised, text_config
 
 import hotops
-import torch
 
 IMAGE = 125
 

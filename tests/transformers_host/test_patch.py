@@ -8,12 +8,12 @@ import sys
 import weakref
 
 import pytest
+import torch
 import transformers
 from tiny_models import announced, assert_close, build, patched, prompts
+from torch import nn
 
 import hotops
-import torch
-from torch import nn
 
 
 def native_ops(model):

@@ -3,9 +3,9 @@
 import gc
 
 import pytest
+import torch
 
 import hotops
-import torch
 from hotops._tape import TapeRecorder
 
 

@@ -4,10 +4,10 @@ import copy
 import warnings
 from contextlib import contextmanager
 
+import torch
 import transformers
 
 import hotops
-import torch
 
 VOCABULARY = 131
 PAD = 0

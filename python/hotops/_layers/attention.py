@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
+from torch import Tensor
+
 from hotops._layers.batch import Batch, PagedCache
 from hotops._layers.dense import Norm, Projection
 from hotops._ops.attention import flash_attn_with_block_tables, paged_attention
 from hotops._ops.rope import rope_and_cache
-from torch import Tensor
 
 
 class Attention(NamedTuple):

@@ -2,12 +2,13 @@
 
 from typing import NamedTuple
 
+from torch import Tensor
+
 from hotops._layers.attention import Attention
 from hotops._layers.batch import Batch, PagedCache, RecurrentState
 from hotops._layers.delta_net import DeltaNet
 from hotops._layers.dense import MLP
 from hotops._layers.moe import MixtureOfExperts
-from torch import Tensor
 
 
 class DecoderLayer(NamedTuple):

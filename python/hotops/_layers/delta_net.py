@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
+from torch import Tensor
+
 from hotops._layers.batch import Batch, RecurrentState
 from hotops._layers.dense import Norm, Projection
 from hotops._ops.delta_net import fused_delta_net
-from torch import Tensor
 
 
 class DeltaNet(NamedTuple):

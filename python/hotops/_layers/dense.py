@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from torch import Tensor
+
 from hotops._ops.linear import fused_linear
 from hotops._ops.norm import rms_norm
-from torch import Tensor
 
 
 class Norm(NamedTuple):

@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
+from torch import Tensor
+
 from hotops._layers.dense import Norm, Projection
 from hotops._ops.moe import SharedExpert, fused_moe
-from torch import Tensor
 
 
 class MixtureOfExperts(NamedTuple):

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from hotops._transformers import graphs, subclassing
 from torch import nn
+
+from hotops._transformers import graphs, subclassing
 
 
 @dataclass

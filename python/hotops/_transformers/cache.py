@@ -7,6 +7,8 @@ written behind the views, so no tensor that was handed out ever changes.
 import weakref
 from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
 from transformers.cache_utils import (
     DynamicCache,
     DynamicLayer,
@@ -14,12 +16,10 @@ from transformers.cache_utils import (
     LinearAttentionLayer,
 )
 
-import torch
 from hotops._layers import Attention, DeltaNet, PagedCache, Pages, RecurrentState
 from hotops._transformers.fallback import UnsupportedError
 from hotops._transformers.masks import has_gaps
 from hotops._transformers.reading import Decoder
-from torch import Tensor
 
 # Spare columns may take this share of the weights' and the cache's memory, up to a limit.
 _SPARE_SHARE = 0.02

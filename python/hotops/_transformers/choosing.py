@@ -3,9 +3,10 @@
 import math
 
 import torch
+from torch import Tensor
+
 from hotops._ops.sampling import sample
 from hotops._transformers.rules import Choice, Stop
-from torch import Tensor
 
 
 class Chooser:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
+
 from hotops._layers import Batch, PagedCache, Projection
 from hotops._transformers.cache import Past
 from hotops._transformers.choosing import Chooser
@@ -13,7 +15,6 @@ from hotops._transformers.graphs import Recorder
 from hotops._transformers.reading import Decoder
 from hotops._transformers.rules import Stop
 from hotops._transformers.transcript import Transcript
-from torch import Tensor
 
 _MAX_STRETCH = 2048
 _MIN_STEPS_TO_RECORD = 3

@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from hotops._transformers.subclassing import original_class
 from torch import nn
+
+from hotops._transformers.subclassing import original_class
 
 
 class Family(NamedTuple):

@@ -5,10 +5,11 @@ import inspect
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+import torch
+from torch import Tensor
 from transformers.cache_utils import DynamicCache
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
-import torch
 from hotops._layers import Batch
 from hotops._ops.linear import linear
 from hotops._transformers.cache import Past
@@ -22,7 +23,6 @@ from hotops._transformers.inspection import obstacle
 from hotops._transformers.masks import check_gaps, read_mask
 from hotops._transformers.reading import Decoder, read_decoder
 from hotops._transformers.subclassing import is_overridden
-from torch import Tensor
 
 # Arguments that reach a decoder on their way to the loss, or that transformers' decoders ignore.
 _PASSING_THROUGH = ("num_items_in_batch", "cache_position", "token_type_ids", "tokenizer")

@@ -6,9 +6,10 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
-import torch
 from hotops._transformers.cache import Past
 from hotops._transformers.choosing import Chooser
 from hotops._transformers.decoding import FastLoop, Head
@@ -27,7 +28,6 @@ from hotops._transformers.reading import Decoder, any_weight, read_decoder, read
 from hotops._transformers.rules import Choice, Stop, read_choice, read_stop
 from hotops._transformers.subclassing import is_overridden
 from hotops._transformers.transcript import Transcript
-from torch import Tensor
 
 # How many steps the device may be ahead of the host, and so how many it may run past the end.
 LAG = {"cpu": 0, "cuda": 3}

@@ -7,8 +7,9 @@ from contextvars import ContextVar
 from weakref import WeakKeyDictionary
 
 import torch
-from hotops._tape import TapeRecorder
 from torch import nn
+
+from hotops._tape import TapeRecorder
 
 _is_eager: ContextVar[bool] = ContextVar("hotops_is_eager", default=False)
 

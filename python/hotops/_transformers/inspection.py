@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 import torch
-from hotops._transformers.subclassing import original_class
 from torch import Tensor, nn
+
+from hotops._transformers.subclassing import original_class
 
 ACTIVATIONS = {
     "SiLU": "silu",

@@ -3,10 +3,11 @@
 from typing import Any
 
 import torch
+from torch import Tensor
+
 from hotops._layers import Attention
 from hotops._transformers.fallback import UnsupportedError
 from hotops._transformers.reading import Decoder
-from torch import Tensor
 
 
 def read_mask(attention_mask: Any, sequences: int, columns: int) -> Tensor:

@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from torch import nn
+
 from hotops._layers import MLP, Attention, DeltaNet, MixtureOfExperts
 from hotops._transformers import families, forward, generation
 from hotops._transformers.fallback import UnsupportedError
 from hotops._transformers.inspection import obstacle, obstacles
 from hotops._transformers.reading import any_weight, read_decoder
 from hotops._transformers.subclassing import override
-from torch import nn
 
 _KINDS = {Attention: "attention", DeltaNet: "delta_net", MLP: "mlp", MixtureOfExperts: "moe"}
 

@@ -7,6 +7,8 @@ moved, cast, loaded into or wrapped. Modules are `Any` here: each family has cla
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
+
 from hotops._layers import (
     MLP,
     Attention,
@@ -21,7 +23,6 @@ from hotops._transformers.fallback import UnsupportedError
 from hotops._transformers.families import Family, family_of
 from hotops._transformers.inspection import ACTIVATIONS, obstacles
 from hotops._transformers.rope import Rope
-from torch import Tensor
 
 _STANDARD_ATTENTION = (None, "eager", "sdpa", "flex_attention")
 

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+from torch import Tensor
 from transformers.generation import logits_process, stopping_criteria
 
-import torch
 from hotops._transformers.fallback import UnsupportedError
-from torch import Tensor
 
 # The processors that the fast loop has, in the order in which it applies them.
 _PROCESSORS = (

@@ -9,8 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from hotops._transformers.fallback import announce_compilation
 from torch import nn
+
+from hotops._transformers.fallback import announce_compilation
 
 # A method's name, and what runs instead: `override(module, original_method, *args, **kwargs)`.
 Overrides = tuple[tuple[str, Callable[..., Any]], ...]

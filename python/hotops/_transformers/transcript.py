@@ -4,8 +4,9 @@ from collections import deque
 from typing import Any
 
 import torch
-from hotops._transformers.rules import Stop
 from torch import Tensor
+
+from hotops._transformers.rules import Stop
 
 
 class Transcript:
