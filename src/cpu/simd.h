@@ -182,6 +182,7 @@ HOTOPS_INLINE Floats load(const Float16* from, Whole /*count*/ = {}) {
 // To nearest, ties to even, in the upper half of each word.
 HOTOPS_INLINE Words bfloat16_bits(Floats x) {
   const auto bits = bit_cast<Words>(x);
+  // NOLINTNEXTLINE(misc-redundant-expression): false for NaN.
   return x == x ? bits + 0x7fffU + (bits >> 16 & 1U) : Words{} + 0x7fc00000U;
 }
 
