@@ -64,7 +64,7 @@ def summarise(runs: Sequence[Sequence[Charge]], step: Step, ceilings: Ceilings) 
 
 def profiler(**options: Any) -> Any:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # It would call a missing GPU an error.
-    return profile(use_kineto=True, **options)  # type: ignore[no-untyped-call]
+    return profile(use_kineto=True, **options)
 
 
 def _clock(model: Any, request: Request) -> list[list[Charge]]:

@@ -112,7 +112,7 @@ def prefill_attention(heads: str, sequences: int, length: int) -> Case:
 
 
 def moe(phase: str, tokens: int, experts: Experts, routing: Routing = "even") -> Case:
-    label = f"batch {tokens}, {experts.count} experts"
+    label = f"batch {tokens}, {experts.number} experts"
     label += "" if routing == "even" else f", {routing}"
     return Case(phase, workloads.fused_moe, label, (tokens, experts, routing))
 

@@ -34,7 +34,7 @@ class Cost(NamedTuple):
 
 class _Interceptor(TorchFunctionMode):
     def __init__(self, handle: Callable[[str, Arguments, Call], None]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._handle = handle
 
     def __torch_function__(

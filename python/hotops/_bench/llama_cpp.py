@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +68,8 @@ def write_gguf(model: Any, path: Path) -> None:
     config = model.config
     if config.model_type not in _ARCHITECTURES:
         raise ValueError(f"only {', '.join(_ARCHITECTURES)} models can be handed to llama.cpp")
+    if find_spec("gguf") is None:
+        raise ImportError("handing a model to llama.cpp needs `pip install gguf`")
     gguf = import_module("gguf")
     architecture = _ARCHITECTURES[config.model_type]
     head_size = model.model.layers[0].self_attn.head_dim

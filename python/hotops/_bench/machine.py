@@ -1,7 +1,7 @@
 """The device that a benchmark runs on, and the most that it can do."""
 
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
@@ -11,10 +11,11 @@ import torch
 
 from hotops import __version__, _control
 from hotops._bench.costs import Cost
-from hotops._bench.timing import time_calls
+from hotops._bench.timing import Call, time_calls
 
 # Far more than any cache holds, and enough to hide a kernel's start and end.
 STREAMED_BYTES = {"cuda": 1 << 31, "cpu": 1 << 29}
+MATMUL_SIDE = {"cuda": 8192, "cpu": 512}
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Ceilings:
     read_gbps: float
     copy_gbps: float
     matmul_tflops: float
+    tensor_core_read_gbps: float | None = None  # where the tier in use cannot read that way
 
     def limit_us(self, cost: Cost) -> float:
         return max(cost.moved / self.read_gbps / 1e3, cost.flops / self.matmul_tflops / 1e6)
@@ -30,25 +32,30 @@ class Ceilings:
 def measure_ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
     """Each is the best of several torch ops, since no one of them wins everywhere."""
     size = STREAMED_BYTES[device.type]
-    return Ceilings(
-        size / _read_us(size, device) / 1e3,
-        size / copy_us(size, device) / 1e3,
-        _matmul_tflops(device, dtype),
-    )
+    read, tensor_core_read = _read_gbps(size, device)
+    copy, matmul = size / copy_us(size, device) / 1e3, _matmul_tflops(device, dtype)
+    # On a few SMs, the tensor cores' copy engines read far faster than plain loads can.
+    if _control.hardware(device).get("tier") == "portable":
+        return Ceilings(read, copy, matmul, tensor_core_read)
+    return Ceilings(max(read, tensor_core_read), copy, matmul)
 
 
-def _read_us(size: int, device: torch.device) -> float:
+def _read_gbps(size: int, device: torch.device) -> tuple[float, float]:
+    """By plain loads and, on a GPU, by the few-row products of its tensor cores."""
     matrix = torch.ones(size // 4, device=device).view(-1, 2048)
-    calls = [
+    halves = matrix.view(torch.float16)
+    plain: list[Call] = [
         matrix.sum,
         partial(matrix.sum, 1),
         partial(torch.dot, *matrix.view(2, -1)),
         partial(torch.mv, matrix, matrix[0]),
     ]
-    if device.type == "cuda":
-        halves = matrix.view(torch.float16)
-        calls += [partial(torch.nn.functional.linear, halves[:rows], halves) for rows in (1, 8)]
-    return min(time_calls([call], device) for call in calls)
+    products = [partial(torch.nn.functional.linear, halves[:rows], halves) for rows in (1, 8)]
+
+    def best(calls: Sequence[Call]) -> float:
+        return max(size / time_calls([call], device) / 1e3 for call in calls)
+
+    return best(plain), best(products) if device.type == "cuda" else 0
 
 
 def copy_us(moved: int, device: torch.device, copies: int = 1) -> float:
@@ -61,10 +68,10 @@ def copy_us(moved: int, device: torch.device, copies: int = 1) -> float:
 
 
 def _matmul_tflops(device: torch.device, dtype: torch.dtype) -> float:
-    if device.type == "cuda":
-        side, dtypes = 8192, {dtype}
-    else:  # Without instructions for 16 bits, float32 is the fastest.
-        side, dtypes = 256 * round(torch.get_num_threads() ** (1 / 3) + 1), {dtype, torch.float32}
+    side, dtypes = MATMUL_SIDE[device.type], {dtype}
+    if device.type == "cpu":
+        side *= round(torch.get_num_threads() ** (1 / 3))
+        dtypes.add(torch.float32)  # the fastest where there are no instructions for 16 bits
     operands = (torch.randn(2, side, side, device=device, dtype=each) for each in dtypes)
     best = min(time_calls([partial(torch.mm, x, y.T)], device) for x, y in operands)
     return 2 * side**3 / best / 1e6

@@ -91,6 +91,8 @@ def load_checkpoint(name: str, device: torch.device, dtype: torch.dtype | str) -
 
 def random_model(shape: dict[str, Any], device: torch.device, dtype: torch.dtype) -> Any:
     config = transformers.AutoConfig.for_model(**shape, bos_token_id=None, eos_token_id=None)
+    if set(getattr(config, "layer_types", ())) == {"linear_attention"}:
+        raise ValueError("--layers must be at least 4 here, to reach the first attention layer")
     with torch.device("meta"):
         _require_room(weight_bytes(_auto_model.from_config(config, dtype=dtype)), device)
     torch.manual_seed(0)

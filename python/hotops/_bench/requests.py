@@ -75,7 +75,7 @@ def seconds_per_step(model: Any, request: Request, steps: int) -> float:
     runs: list[list[float]] = []
     while len(runs) < _MAX_RUNS and sum(map(sum, runs)) < _BUDGET_SECONDS:
         runs.append([generate(model, request, length) for length in lengths])
-    fastest = [min(seconds) for seconds in zip(*runs, strict=True)]
+    fastest: list[float] = [min(seconds) for seconds in zip(*runs, strict=True)]
     if request.phase == "prefill":
         return fastest[0]
     if fastest[1] <= fastest[0]:

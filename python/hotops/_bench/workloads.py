@@ -25,7 +25,7 @@ class DeltaHeads(NamedTuple):
 
 
 class Experts(NamedTuple):
-    count: int
+    number: int
     width: int
     topk: int
     hidden: int

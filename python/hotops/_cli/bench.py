@@ -2,8 +2,9 @@
 
 import typer
 
-from hotops._cli import bench_model, bench_ops
+from hotops._cli import bench_model, bench_ops, bench_report
 
 app = typer.Typer(help="Time hotops beside its peers and the limits of this machine.")
 app.command("ops")(bench_ops.bench_ops)
 app.command("model")(bench_model.bench_model)
+app.command("report")(bench_report.bench_report)

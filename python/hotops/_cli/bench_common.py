@@ -59,8 +59,11 @@ def print_heading(report: dict[str, Any]) -> None:
     print(
         f"{report['device']}{part}, {report['dtype']}: reads {figure(ceilings['read_gbps'])} GB/s, "
         f"copies {figure(ceilings['copy_gbps'])} GB/s, "
-        f"multiplies at {figure(ceilings['matmul_tflops'])} TFLOP/s\n"
+        f"multiplies at {figure(ceilings['matmul_tflops'])} TFLOP/s"
     )
+    if faster := ceilings["tensor_core_read_gbps"]:
+        print(f"Those are the portable tier's plain loads; cuBLAS reads {figure(faster)} GB/s.")
+    print()
 
 
 def share(part: float | None, whole: float | None) -> str:

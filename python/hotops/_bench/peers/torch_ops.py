@@ -61,7 +61,7 @@ def paged_attention(
     length = int(seq_lens[0])
     keys, values = (_unpaged(cache, block_tables, length) for cache in (key_cache, value_cache))
     # A KV head's query heads pass for tokens, so that its keys are read once.
-    grouped = query.unflatten(1, (keys.shape[1], -1))
+    grouped = torch.unflatten(query, 1, (keys.shape[1], -1))
 
     def attend() -> Tensor:
         with sdpa_kernel(_FLASH_FIRST, set_priority=True):
@@ -79,7 +79,7 @@ def flash_attn_with_block_tables(
     **_: Tensor,
 ) -> Call:
     keys, values = (_unpaged(x, block_tables, max_seqlen_q) for x in (key_cache, value_cache))
-    queries = query.unflatten(0, (-1, max_seqlen_q)).transpose(1, 2)
+    queries = torch.unflatten(query, 0, (-1, max_seqlen_q)).transpose(1, 2)
 
     def attend() -> Tensor:
         with sdpa_kernel(_CUDNN_FIRST, set_priority=True):
@@ -100,7 +100,7 @@ def fused_moe(x: Tensor, router_logits: Tensor, w13: Tensor, w2: Tensor, topk: i
         inner = _swiglu(functional.grouped_mm(x[order // topk], w13.mT, offs=ends))
         rows = functional.grouped_mm(inner, w2.mT, offs=ends)
         rows = torch.empty_like(rows).index_copy_(0, order, rows)
-        return logits.softmax(-1)[:, None] @ rows.unflatten(0, (-1, topk))
+        return logits.softmax(-1)[:, None] @ rows.view(len(x), topk, -1)
 
     return mix
 
@@ -124,7 +124,7 @@ def fused_delta_net(
     def step() -> Tensor:
         window = torch.cat([conv_state, qkv[..., None]], -1)
         conv_state.copy_(window[..., 1:])
-        mixed = functional.silu((window * conv_weight).sum(-1)).float().unflatten(1, (-1, size, 1))
+        mixed = functional.silu((window * conv_weight).sum(-1)).float().view(len(z), -1, size, 1)
         qk = functional.normalize(mixed[:, :-heads], dim=2)
         q, k = qk.repeat_interleave(2 * heads // qk.shape[1], 1).chunk(2, 1)
         decay = (-a_log.float().exp() * functional.softplus(a.float() + dt_bias)).exp()

@@ -1,0 +1,122 @@
+"""The benchmarks, at sizes too small to mean anything. No test here asserts a time."""
+
+import json
+
+import pytest
+import torch
+
+from hotops._bench import cases, llama_cpp, machine, models, requests
+from hotops._bench.peers import torch_ops
+
+SMALL = dict(
+    vocab_size=256, hidden_size=64, num_attention_heads=2, num_key_value_heads=1, head_dim=32
+)
+HYBRID = dict(
+    linear_num_key_heads=1,
+    linear_num_value_heads=2,
+    linear_key_head_dim=32,
+    linear_value_head_dim=32,
+    moe_intermediate_size=16,
+    shared_expert_intermediate_size=16,
+)
+
+
+@pytest.fixture(autouse=True)
+def small_sizes(monkeypatch):
+    monkeypatch.setitem(machine.STREAMED_BYTES, "cpu", 1 << 16)
+    monkeypatch.setitem(machine.MATMUL_SIDE, "cpu", 16)
+    monkeypatch.setitem(cases.ROTATED_BYTES, "cpu", 1 << 20)
+    monkeypatch.setattr(requests, "_MAX_RUNS", 1)
+    for name, more in ("qwen3.6-35b-a3b", HYBRID), ("smollm2-135m", {"intermediate_size": 96}):
+        monkeypatch.setitem(models.SHAPES, name, models.SHAPES[name] | SMALL | more)
+
+
+@pytest.fixture
+def steady_clock(monkeypatch):
+    """Generating takes a second, and a millisecond for each new token."""
+    generate = requests.generate
+
+    def timed(model, request, new_tokens):
+        generate(model, request, new_tokens)
+        return 1 + new_tokens / 1000
+
+    monkeypatch.setattr(requests, "generate", timed)
+
+
+def test_ops(command, device, tmp_path):
+    outcome = command("bench", "ops", "rms_norm 1", "SAMPLE batch 1", "--device", device, "--json")
+    norm, sample = outcome.json()["rows"]
+    assert "[2/2] sample batch 1" in outcome.err
+    assert (norm["name"], norm["inputs"], norm["limit_us"]) == ("rms_norm 1 x 2048", 1, None)
+    assert sample["inputs"] * sample["cost"]["read"] >= cases.ROTATED_BYTES[device]
+    assert sample["kernels"]
+    assert "us" in sample["peers"]["torch"]
+
+    (tmp_path / "ops.json").write_text(outcome.out)
+    assert "| sample batch 1 |" in command("bench", "report", tmp_path / "ops.json").out
+
+
+def test_a_peer_that_fails_is_reported(command, monkeypatch):
+    monkeypatch.setattr(torch_ops, "rms_norm", lambda **_: lambda: 1 / 0)
+    outcome = command("bench", "ops", "rms_norm 1")
+    assert outcome.status == 0
+    assert "torch failed on rms_norm 1 x 2048: ZeroDivisionError" in outcome.out
+    assert "failed" not in command("bench", "ops", "rms_norm 1", "--no-peers").out
+
+
+def test_an_op_that_fails_is_status_1(command, monkeypatch):
+    monkeypatch.setattr("hotops._bench.ops.time_calls", lambda *_: 1 / 0)
+    outcome = command("bench", "ops", "rms_norm 1", "--no-peers")
+    assert outcome.status == 1
+    assert "hotops failed on rms_norm 1 x 2048" in outcome.out
+
+
+@pytest.mark.usefixtures("steady_clock")
+def test_a_hybrid_model(command, device):
+    options = "--layers 4 --decode 16x8 --prefill 2x24 --tokens 4 --breakdown --no-peers --json"
+    report = command("bench", "model", "Qwen3.6-35B-A3B", *options.split(), "--device", device)
+    decode, prefill = report.json()["rows"]
+    assert decode["tokens_per_s"] == pytest.approx(16 * 1000)
+    assert prefill["tokens_per_s"] == pytest.approx(48 / 1.001)
+    # Independent tokens would touch 256 * (1 - (31 / 32) ** 16) = 102.
+    assert 92 < decode["experts_touched"] < 112
+    assert decode["past_bytes"] >= 3 * 16 * (2 * 32 * 32 * 4)
+    for row in decode, prefill:
+        calls = {part["name"]: part["calls"] for part in row["breakdown"]["rows"]}
+        assert (calls["fused_moe"], calls["fused_delta_net"], calls["sample"]) == (4, 3, 1)
+        assert calls["fused_linear linear_attn.out_proj (64 to 64)"] == 3
+        assert calls["fused_linear self_attn.o_proj (64 to 64)"] == 1
+
+
+@pytest.mark.usefixtures("steady_clock")
+def test_a_dense_model_beside_its_peers(command, device, tmp_path):
+    options = "--layers 2 --decode 1x8 --tokens 2"
+    arguments = "bench", "model", "smollm2-135m", *options.split(), "--device"
+    outcome = command(*arguments, device, "--json")
+    report = outcome.json()
+    (row,) = report["rows"]
+    assert row["experts_touched"] is None
+    # With tied embeddings, a step reads every weight and little else.
+    assert report["weight_bytes"] < row["step_bytes"] < 1.1 * report["weight_bytes"]
+    assert row["peak_bytes"] > report["weight_bytes"] < row["peers"]["transformers"]["peak_bytes"]
+    assert ("llama.cpp" in row["peers"]) == (device == "cpu" and llama_cpp.is_installed())
+    assert all("tokens_per_s" in peer for peer in row["peers"].values())
+
+    (tmp_path / "model.json").write_text(json.dumps(report))
+    assert "| decode 1 x 8 | 1,000 |" in command("bench", "report", tmp_path / "model.json").out
+    text = command(*arguments, device, "--breakdown").out
+    assert "1,000 (1.00x)" in text
+    assert "fused_linear lm_head (64 to 256)" in text
+
+
+def test_a_shape_that_cannot_fit(command, monkeypatch):
+    monkeypatch.setitem(models.SHAPES["smollm2-135m"], "vocab_size", 1 << 40)
+    assert command("bench", "model", "smollm2-135m", "--layers=1").is_refusal("GiB")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.usefixtures("steady_clock")
+def test_a_model_on_a_few_sms(command):
+    options = "--layers 2 --decode 1x8 --tokens 4 --no-peers --sms 16 --json"
+    assert command("bench", "model", "smollm2-135m", *options.split()).json()["sms"] == 16
+    assert command("bench", "ops", "--sms", 9999).is_refusal("9999")
