@@ -1,4 +1,4 @@
-// Elementary functions of vectors, good to a few units in the last place. NaN gives NaN.
+// Elementary functions of vectors, good to 1e-6 (the far tail of erfc to 1e-5). NaN gives NaN.
 #pragma once
 
 #include "cpu/simd.h"
