@@ -9,7 +9,7 @@
 #define __host__
 #define __device__
 #define __forceinline__ inline
-#define __grid_constant__
+#define __noinline__
 #define __launch_bounds__(...)
 
 // Kernels take their slots only while the emulator is switched on.
