@@ -11,7 +11,7 @@ if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
 endif()
 get_filename_component(root ../.. ABSOLUTE)
 
-file(GLOB kernels CONFIGURE_DEPENDS ${root}/src/ops/*/*.cu)
+file(GLOB kernels CONFIGURE_DEPENDS ${root}/src/ops/*/*.cu faulty/*.cu)
 list(FILTER kernels EXCLUDE REGEX "_sm90\\.cu$")
 # A misaligned access traps, as it does on a GPU.
 set_source_files_properties(${kernels} PROPERTIES

@@ -44,9 +44,9 @@ def library():
 
 
 @contextlib.contextmanager
-def emulated(profile, tier=None, seed=0):
+def emulated(profile, tier=None, seed=0, mutant=""):
     """Ops on CPU tensors run the GPU kernels meanwhile. `seed` draws the order of their threads."""
-    _control.ask("start_emulator", profile, seed, library=library())
+    _control.ask("start_emulator", profile, seed, mutant, library=library())
     try:
         with _control.settings(gpu_tier=tier):
             yield

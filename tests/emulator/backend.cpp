@@ -12,12 +12,33 @@
 namespace hotops::emulator {
 namespace {
 
-using Functions = decltype(KernelSlots::gpu);
+struct Slot {
+  KernelSlots* kernel;
+  GpuTier tier;
+  KernelSlots::Function function;
+};
 
-// Whichever of the real and the emulated kernels are not in their slots.
-std::map<KernelSlots*, Functions>& benched() {
-  static std::map<KernelSlots*, Functions> kernels;
-  return kernels;
+// By the name of a mutant, or by "" for the kernels as they are.
+std::map<std::string, std::vector<Slot>>& offered() {
+  static std::map<std::string, std::vector<Slot>> slots;
+  return slots;
+}
+
+void fill(const std::vector<Slot>& slots) {
+  for (const Slot& slot : slots) fill_slot(*slot.kernel, slot.tier, slot.function);
+}
+
+// Returns what they held.
+std::vector<Slot> empty_all_slots() {
+  std::vector<Slot> held;
+  for (const KernelSlots* registered : registered_kernels()) {
+    auto* kernel = const_cast<KernelSlots*>(registered);
+    for (size_t tier = 0; tier < kernel->gpu.size(); ++tier) {
+      held.push_back(
+          {kernel, static_cast<GpuTier>(tier), std::exchange(kernel->gpu[tier], nullptr)});
+    }
+  }
+  return held;
 }
 
 class EmulatedBackend final : public GpuBackend {
@@ -35,54 +56,50 @@ class EmulatedBackend final : public GpuBackend {
 };
 
 EmulatedBackend backend;
-GpuBackend* benched_backend = &backend;
-
-void swap_with_bench() {
-  for (auto& [kernel, functions] : benched()) {
-    const Functions incoming = std::exchange(functions, kernel->gpu);
-    for (size_t tier = 0; tier < incoming.size(); ++tier) {
-      fill_slot(*kernel, static_cast<GpuTier>(tier), incoming[tier]);
-    }
-  }
-  GpuBackend* outgoing = installed_gpu_backend();
-  install_gpu_backend(std::exchange(benched_backend, outgoing));
-  Settings::reload();
-}
+GpuBackend* real_backend;
+std::vector<Slot> real_slots;
 
 // Loaded later, the real library would overwrite the emulated kernels.
-void load_real_kernels() {
+GpuBackend* load_real_backend() {
   try {
-    gpu_backend();
-  } catch (const DeviceError&) {  // NOLINT: there are none to make way for
-  }
-  for (const KernelSlots* kernel : registered_kernels()) {
-    benched().try_emplace(const_cast<KernelSlots*>(kernel));
+    return &gpu_backend();
+  } catch (const DeviceError&) {
+    return nullptr;
   }
 }
 
 }  // namespace
 
-bool offer_slot(KernelSlots& kernel, GpuTier tier, KernelSlots::Function function) {
-  benched()[&kernel][static_cast<int>(tier)] = function;
+bool offer_slot(const char* mutant, KernelSlots& kernel, GpuTier tier,
+                KernelSlots::Function function) {
+  offered()[mutant].push_back({&kernel, tier, function});
   return true;
 }
 
 extern "C" {
 
-const char* hotops_start_emulator(const char* profile, unsigned seed) {
+const char* hotops_start_emulator(const char* profile, unsigned seed, const char* mutant) {
   return answer([&] {
     if (installed_gpu_backend() == &backend) throw ArgumentError("the emulator is on already");
+    const std::vector<Slot>& mutated = offered().at(mutant);
     backend.card = find_profile(profile);
     seed_order(seed);
-    load_real_kernels();
-    swap_with_bench();
+    real_backend = load_real_backend();
+    real_slots = empty_all_slots();
+    fill(offered().at(""));
+    fill(mutated);
+    install_gpu_backend(&backend);
+    Settings::reload();
     return true;
   });
 }
 
 const char* hotops_stop_emulator() {
   return answer([] {
-    swap_with_bench();
+    empty_all_slots();
+    fill(real_slots);
+    install_gpu_backend(real_backend);
+    Settings::reload();
     return true;
   });
 }

@@ -59,12 +59,13 @@ void await_copies(int pending);
 void check_prefetch(const void* address, int bytes);
 void check_shared_pack(const void* address);
 
-bool offer_slot(KernelSlots& kernel, GpuTier tier, KernelSlots::Function function);
+bool offer_slot(const char* mutant, KernelSlots& kernel, GpuTier tier,
+                KernelSlots::Function function);
 
 template <class Problem, class LaunchPolicy>
-bool offer(Kernel<Problem, LaunchPolicy>& kernel, GpuTier tier,
+bool offer(const char* mutant, Kernel<Problem, LaunchPolicy>& kernel, GpuTier tier,
            typename Kernel<Problem, LaunchPolicy>::GpuFunction function) {
-  return offer_slot(kernel, tier, reinterpret_cast<KernelSlots::Function>(function));
+  return offer_slot(mutant, kernel, tier, reinterpret_cast<KernelSlots::Function>(function));
 }
 
 }  // namespace hotops::emulator

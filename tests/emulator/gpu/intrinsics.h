@@ -4,7 +4,13 @@
 #include "core/kernel.h"
 #include "machine.h"
 
+#ifdef MUTANT
+// The linker must not mistake a mutant's functions for the real ones.
+#define HOTOPS_DEVICE inline __attribute__((always_inline))
+#else
 #define HOTOPS_DEVICE inline
+#define MUTANT ""
+#endif
 #define __global__
 #define __host__
 #define __device__
@@ -14,8 +20,9 @@
 
 // Kernels take their slots only while the emulator is switched on.
 #undef HOTOPS_PROVIDE
-#define HOTOPS_PROVIDE(kernel, target, function) \
-  [[maybe_unused]] static const bool provides_##kernel = emulator::offer(kernel, target, function)
+#define HOTOPS_PROVIDE(kernel, target, function)         \
+  [[maybe_unused]] static const bool provides_##kernel = \
+      emulator::offer(MUTANT, kernel, target, function)
 
 namespace hotops {
 
