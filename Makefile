@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV = .venv
 MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT = What is the capital of France?
+CLANG = clang++-16
+EMULATED_TESTS = -k 'not fp16'
 PYTEST_ARGS = -n auto --maxprocesses 8
 
 # The prompt reaches the program as it was typed, through the environment.
@@ -17,6 +19,9 @@ BIN = $(VENV)/bin
 INSTALL = $(BIN)/pip install --no-build-isolation
 # Test workers share the cores, so idle threads must not spin.
 PYTEST = OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest
+# Python itself is not instrumented, so the runtime must be loaded first, and leaks are not ours.
+WITH_ASAN = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0
 
 SOURCES := CMakeLists.txt pyproject.toml \
 	$(shell find cmake include src python -name __pycache__ -prune -o -print)
@@ -24,7 +29,8 @@ CXX_FILES := $(shell find include src tests -name '*.h' -o -name '*.cpp' -o -nam
 # The name changes with the architectures, so that asking for others rebuilds.
 INSTALLED := $(VENV)/.installed-$(shell echo '$(HOTOPS_CUDA_ARCHS)' | tr -cd 0-9)
 
-.PHONY: run install test test-long test-core test-sanitized test-sanitized-gpu lint format clean
+.PHONY: run install test test-long test-core test-sanitized test-sanitized-gpu test-emulated test-clang \
+	lint format clean
 
 run: install
 	$(BIN)/hotops generate -- $(MODEL) "$$PROMPT"
@@ -57,15 +63,29 @@ test-core: install
 	cmake --build build/core
 	ctest --test-dir build/core --output-on-failure --no-tests=error
 
-# Python itself is not instrumented, so the runtime must be loaded first, and leaks are not ours.
 test-sanitized: install
 	HOTOPS_CUDA_ARCHS=none $(INSTALL) --quiet --no-deps --upgrade --target build/sanitized/site . \
 		--config-settings build-dir=build/sanitized/cmake --config-settings install.strip=false \
 		--config-settings cmake.define.CMAKE_CXX_FLAGS_RELEASE=-O1 \
 		--config-settings cmake.define.CMAKE_CXX_FLAGS='-g1 -fsanitize=address,undefined -fno-sanitize-recover=all'
-	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=build/sanitized/site \
+	$(WITH_ASAN) PYTHONPATH=build/sanitized/site \
 		$(PYTEST) $(PYTEST_ARGS) --capture sys tests/ops -m 'not large' -k 'cpu- and not fp16'
+
+# The portable tier on the CPU, at 32 and 64 lanes. Only the kernels are instrumented.
+test-emulated: install
+	$(WITH_ASAN) $(PYTEST) $(PYTEST_ARGS) --capture sys --emulate lanes32 --emulate lanes64 $(EMULATED_TESTS)
+
+# clang 16 is the BI-V100's compiler, and 11.8 the newest CUDA that it knows.
+build/cuda-11.8: $(VENV)/.build-tools
+	rm -rf $@ $@.wheels
+	$(BIN)/pip install --quiet --target $@.wheels nvidia-cuda-nvcc-cu11==11.8.89 nvidia-cuda-runtime-cu11==11.8.89
+	cp -r $@.wheels/nvidia/cuda_runtime/* $@.wheels/nvidia/cuda_nvcc
+	touch $@.wheels/nvidia/cuda_nvcc/include/curand_mtgp32_kernel.h  # clang includes it unasked
+	mv $@.wheels/nvidia/cuda_nvcc $@
+
+test-clang: build/cuda-11.8
+	ls src/gpu/*.cu src/ops/*/*.cu | grep -v '_sm[0-9]*\.cu$$' | \
+		xargs -n 1 -P "$$(nproc)" tests/portable/build_with_clang.sh $(CLANG) $<
 
 # torch's allocator would hide the ends of tensors from the tools.
 test-sanitized-gpu: install
