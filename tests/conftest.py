@@ -17,6 +17,8 @@ settings.register_profile(
 settings.register_profile("long", settings.get_profile("short"), max_examples=500)
 settings.load_profile("short")
 
+os.environ["HOTOPS_TUNING"] = os.devnull  # The tables of whoever runs the tests have no say.
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(2)
 

@@ -30,6 +30,11 @@ class Launch:
     shared_bytes: int
     candidates: list[str]
 
+    @property
+    def key(self) -> str:
+        """What a tuned table, and `forced`, know it by."""
+        return f"{self.kernel} {self.shape}"
+
 
 def ask(name: str, *arguments: str | int | None, library: ctypes.CDLL = _core) -> Any:
     """Calls the core's `hotops_<name>` and returns its answer, or raises its error."""

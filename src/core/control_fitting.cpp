@@ -26,12 +26,12 @@ const char* hotops_profile_text(int gpu) {
   return answer([&] { return profile_text(gpu_backend().describe(Device::cuda(gpu))); });
 }
 
+// The path of the card's table. Throws if a file is there that cannot be used.
 const char* hotops_tuned_table(int gpu) {
   return answer([&] {
     const TunedTable table = Settings::current()->tuned_table(Device::cuda(gpu));
-    const Winners winners = table.read();
-    return Json::object(
-        {{"path", table.path()}, {"winners", Json::object({winners.begin(), winners.end()})}});
+    table.read();
+    return table.path();
   });
 }
 

@@ -11,7 +11,7 @@ from hotops._bench.timing import Call
 
 Arguments = Mapping[str, Any]
 
-_RESULTS = ("out", "norm_out", "lse", "ids")
+RESULTS = ("out", "norm_out", "lse", "ids")
 _IN_PLACE = {
     "fused_add_rms_norm": ("x", "residual"),
     "rotary_embedding": ("query", "key"),
@@ -66,7 +66,7 @@ def cost_of_call(call: Call) -> Cost:
 def cost_of(op: str, arguments: Arguments) -> Cost:
     """The cost of `torch.ops.hotops.<op>`. It waits for the device to read lengths and routing."""
     sizes = {name: _bytes(value) for name, value in arguments.items() if name not in _INDEXED}
-    results = sum(sizes.pop(name, 0) for name in _RESULTS)
+    results = sum(sizes.pop(name, 0) for name in RESULTS)
     more = _BY_OP[op](arguments) if op in _BY_OP else Cost()
     return Cost(
         sum(sizes.values()) + more.read,

@@ -2,28 +2,31 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
-
-import torch
+from typing import Any, NamedTuple
 
 import hotops
+import torch
 from hotops import _control
 from hotops._bench import workloads
 from hotops._bench.timing import attempt
 from hotops._bench.workloads import DeltaHeads, Experts, Heads, Random
 
 _TOKENS = {"decode": 1, "prefill": 256}
-_WIDTH = 256
-_HEADS = Heads(4, 2, 128)
-_DELTA_HEADS = DeltaHeads(1, 2, 128)
-_EXPERTS = Experts(8, 128, 2, _WIDTH)
+
+
+class Sizes(NamedTuple):
+    width: int = 256
+    heads: Heads = Heads(4, 2, 128)
+    delta_heads: DeltaHeads = DeltaHeads(1, 2, 128)
+    experts: Experts = Experts(8, 128, 2, 256)
+    vocabulary: int = 32_000
 
 
 def probe_ops(device: torch.device) -> dict[str, dict[str, Any]]:
     """For each op and phase, the "kernels" that ran in bfloat16, or an "error"."""
     found: dict[str, dict[str, Any]] = {}
     for phase, tokens in _TOKENS.items():
-        for op, arguments in _arguments(Random(device, torch.bfloat16), tokens).items():
+        for op, arguments in op_arguments(Random(device, torch.bfloat16), tokens, Sizes()).items():
             call = partial(getattr(hotops, op), **arguments)
             found.setdefault(op, {})[phase] = attempt(partial(kernels_of, call, device))
     return found
@@ -38,10 +41,10 @@ def kernels_of(call: Callable[[], object], device: torch.device) -> dict[str, An
     return {"kernels": kernels}
 
 
-def _arguments(random: Random, tokens: int) -> dict[str, dict[str, Any]]:
+def op_arguments(random: Random, tokens: int, sizes: Sizes) -> dict[str, dict[str, Any]]:
     found = {
-        workload.__name__: next(workload(random, *sizes))
-        for workload, sizes in _workloads(tokens).items()
+        workload.__name__: next(workload(random, *shape))
+        for workload, shape in _workloads(tokens, sizes).items()
     }
     x, weight = found["linear"].values()
     found["gelu_and_mul"] = found["silu_and_mul"]
@@ -61,29 +64,29 @@ def _arguments(random: Random, tokens: int) -> dict[str, dict[str, Any]]:
     return dict(sorted(found.items()))
 
 
-def _workloads(tokens: int) -> dict[Callable[..., workloads.Inputs], tuple[Any, ...]]:
+def _workloads(tokens: int, sizes: Sizes) -> dict[Callable[..., workloads.Inputs], tuple[Any, ...]]:
     return {
-        workloads.rms_norm: (tokens, _WIDTH),
-        workloads.fused_add_rms_norm: (tokens, _WIDTH),
-        workloads.silu_and_mul: (tokens, _WIDTH),
-        workloads.rotary_embedding: (tokens, _HEADS),
-        workloads.linear: (tokens, _WIDTH, _WIDTH),
-        workloads.paged_attention: (_HEADS, 1, 256),
-        workloads.flash_attn_with_block_tables: (_HEADS, 1, tokens),
-        workloads.fused_moe: (tokens, _EXPERTS),
-        workloads.fused_delta_net: (_DELTA_HEADS, tokens),
-        workloads.gated_delta_rule: (_DELTA_HEADS, 1, tokens),
-        workloads.sample: (1, 32_000),
+        workloads.rms_norm: (tokens, sizes.width),
+        workloads.fused_add_rms_norm: (tokens, sizes.width),
+        workloads.silu_and_mul: (tokens, sizes.width),
+        workloads.rotary_embedding: (tokens, sizes.heads),
+        workloads.linear: (tokens, sizes.width, sizes.width),
+        workloads.paged_attention: (sizes.heads, 1, 256),
+        workloads.flash_attn_with_block_tables: (sizes.heads, 1, tokens),
+        workloads.fused_moe: (tokens, sizes.experts),
+        workloads.fused_delta_net: (sizes.delta_heads, tokens),
+        workloads.gated_delta_rule: (sizes.delta_heads, 1, tokens),
+        workloads.sample: (1, sizes.vocabulary),
     }
 
 
 def _cache_arguments(random: Random, attention: dict[str, Any]) -> dict[str, dict[str, Any]]:
     tokens = len(attention["query"])
     order = random.shuffled(tokens)
-    key, value = random.normal(2, tokens, _HEADS.kv, _HEADS.size)
+    key, value = random.normal(2, tokens, *attention["key_cache"].shape[2:])
     caches = {name: attention[name] for name in ("key_cache", "value_cache")}
     store = {"key": key, "value": value, "slot_mapping": order, **caches}
-    rope = {"positions": order, "cos_sin_cache": random.normal(tokens, _HEADS.size)}
+    rope = {"positions": order, "cos_sin_cache": random.normal(tokens, key.shape[-1])}
     return {
         "reshape_and_cache": store,
         "rope_and_cache": store | rope | {"query": attention["query"]},

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from hotops import __version__
-from hotops._cli import bench, doctor, generate
+from hotops._cli import bench, doctor, generate, policy, tune
 
 # Typer exports no name for the base of its usage errors.
 UsageError = typer.BadParameter.__mro__[1]
@@ -19,6 +19,8 @@ MISTAKES = (ValueError, OSError, ImportError)
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command()(generate.generate)
 app.command()(doctor.doctor)
+app.command()(policy.policy)
+app.command()(tune.tune)
 app.add_typer(bench.app, name="bench")
 
 

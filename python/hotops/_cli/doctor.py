@@ -2,17 +2,26 @@
 
 import os
 import platform
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 from hotops import __version__
 from hotops._cli.options import gpu_names
-from hotops._cli.output import JsonFlag, print_json, print_table
+from hotops._cli.output import JsonFlag, listed, print_json, print_progress, print_table
 
 
-def doctor(as_json: JsonFlag = False) -> None:
+def doctor(
+    write_profile: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Only describe the first GPU, in a new profile file."),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
     """Show the hardware, and for each op the native kernels that run it, or why none can."""
+    if write_profile is not None:
+        return _write_profile(write_profile)
     report: dict[str, Any] = {
         "versions": {"hotops": __version__, "python": platform.python_version()},
         "settings": {
@@ -30,6 +39,18 @@ def doctor(as_json: JsonFlag = False) -> None:
         _print_report(report)
     if not _is_healthy(report):
         raise typer.Exit(1)
+
+
+def _write_profile(path: Path) -> None:
+    from hotops import _control
+
+    try:
+        text = _control.ask("profile_text", 0)
+    except RuntimeError as error:
+        raise ValueError(f"there is no card to describe: {error}") from error
+    with path.open("x") as file:  # One that is there may hold the user's changes.
+        file.write(text)
+    print_progress(f"Wrote {path}. To use it, set HOTOPS_HARDWARE to its path.")
 
 
 def _examine(report: dict[str, Any]) -> None:
@@ -61,7 +82,7 @@ def _is_healthy(part: object) -> bool:
 
 
 def _print_report(report: dict[str, Any]) -> None:
-    print(_listed(report["versions"]))
+    print(listed(report["versions"]))
     for name, value in report["settings"].items():
         print(f"{name}={value}")
     if "error" in report:
@@ -70,15 +91,11 @@ def _print_report(report: dict[str, Any]) -> None:
         if "error" in device:
             print(f"\n{name}: no op can run: {device['error']}")
             continue
-        print(f"\n{name}: {_listed(device['hardware'])}\n")
+        print(f"\n{name}: {listed(device['hardware'])}\n")
         rows = ([op, *map(_kernels, phases.values())] for op, phases in device["ops"].items())
         print_table(["op", "kernels in decode", "kernels in prefill"], rows)
     if "no_gpu" in report:
         print(f"\nNo GPU: {report['no_gpu']}.")
-
-
-def _listed(facts: dict[str, Any]) -> str:
-    return ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in facts.items())
 
 
 def _kernels(found: dict[str, Any]) -> str:

@@ -28,6 +28,12 @@ DeviceOption = Annotated[
     str | None,
     typer.Option(help="cpu, cuda or cuda:N.", show_default="the GPU, if there is one"),
 ]
+HardwareOption = Annotated[
+    str | None,
+    typer.Option(
+        help="A hardware profile's name or file.", show_default="HOTOPS_HARDWARE, or this card"
+    ),
+]
 
 
 def gpu_names() -> list[str]:
@@ -40,7 +46,6 @@ def gpu_names() -> list[str]:
 def find_device(name: str | None) -> "torch.device":
     """The device that --device names, once hotops is known to run on it."""
     import torch
-
     from hotops import _control
 
     known = ["cpu", *gpu_names()]

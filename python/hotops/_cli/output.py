@@ -19,6 +19,10 @@ def figure(value: float | None) -> str:
     return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
 
 
+def listed(facts: dict[str, object]) -> str:
+    return ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in facts.items())
+
+
 def print_json(report: object) -> None:
     print(json.dumps(report, indent=2))
 

@@ -1,0 +1,112 @@
+"""`hotops policy`."""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from hotops._cli.options import DType, DTypeOption, HardwareOption, gpu_names, require_transformers
+from hotops._cli.output import JsonFlag, listed, print_json
+
+if TYPE_CHECKING:
+    import torch
+
+_LONGEST_PROMPT = 8192
+_LARGEST_BATCH = 256  # With a model, more tokens are one prompt.
+_CONTEXT = 1024
+
+
+def policy(
+    model: Annotated[
+        str | None,
+        typer.Argument(help="Show this model's launches.", show_default="each op, alone"),
+    ] = None,
+    hardware: HardwareOption = None,
+    tokens: Annotated[
+        list[int] | None,
+        typer.Option(
+            min=1, max=_LONGEST_PROMPT, help="Tokens a call. Repeatable.", show_default="1 and 2048"
+        ),
+    ] = None,
+    dtype: DTypeOption = DType.BFLOAT16,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show the launch that each op would choose on a card, and why. Needs no GPU."""
+    from hotops._tuning.planning import plan
+
+    card, report = _find_card(hardware)
+    report |= {"launches": [], "refused": []}
+    for count in tokens or (1, 2048):
+        seen = set()
+        for call in _calls(model, dtype.in_torch(), count):
+            launches, refusal = plan(call, card)
+            for launch in launches:
+                if (launch.op, launch.key) not in seen:
+                    seen.add((launch.op, launch.key))
+                    report["launches"].append({"tokens": count, **asdict(launch)})
+            if refusal:
+                report["refused"].append(refusal)
+    if as_json:
+        print_json(report)
+    else:
+        _print_report(report)
+    if report["refused"]:
+        raise typer.Exit(1)
+
+
+def _find_card(hardware: str | None) -> tuple[str, dict[str, Any]]:
+    """What to plan for, and the start of the report."""
+    from hotops import _control
+
+    sources = _control.profile_sources()
+    if hardware is None and gpu_names():
+        source = "This machine's card, within HOTOPS_HARDWARE and HOTOPS_GPU_TIER."
+        return "cuda:0", {"hardware": _control.hardware("cuda:0"), "source": source}
+    name = hardware or os.environ.get("HOTOPS_HARDWARE")
+    if not name:
+        raise ValueError(f"there is no GPU, so pass --hardware: a file, or {', '.join(sources)}")
+    source = sources.get(name.lower(), f"The file {name}.")
+    return name, {"hardware": _control.profile(name), "source": source}
+
+
+def _calls(model: str | None, dtype: "torch.dtype", tokens: int) -> Iterable[Callable[[], object]]:
+    from hotops._bench import cases
+    from hotops._bench.probes import Sizes
+    from hotops._tuning.planning import Untouched, calls_of_every_op
+
+    if model is None:
+        heads, experts = cases.HEADS["A"], cases.QWEN_EXPERTS
+        sizes = Sizes(experts.hidden, heads, cases.DELTA_HEADS, experts, cases.VOCABULARY)
+        return calls_of_every_op(dtype, tokens, sizes)
+    require_transformers()
+
+    from hotops._bench.requests import Request
+    from hotops._tuning.model import Excerpt, find_config
+
+    excerpt = Excerpt(find_config(model), Untouched(dtype))
+    if tokens > _LARGEST_BATCH:
+        return [excerpt.layers(Request("prefill", 1, tokens)).run]
+    return [excerpt.layers(Request("decode", tokens, _CONTEXT)).run, excerpt.head(tokens).run]
+
+
+def _print_report(report: dict[str, Any]) -> None:
+    print(listed(report["hardware"]))
+    print(report["source"])
+    heading = None
+    for launch in report["launches"]:
+        if heading != (heading := (launch["op"], launch["tokens"])):
+            print(f"\n{launch['op']}, {launch['tokens']} token{'s' * (launch['tokens'] > 1)}")
+        print(f"  {launch['kernel']} {launch['shape']}")
+        if launch["policy"]:
+            print(f"    {launch['policy']}")
+            print(
+                f"    at most {launch['registers']} registers a thread, {launch['shared_bytes']} "
+                f"bytes of shared memory; {len(launch['candidates'])} to choose from"
+            )
+        else:
+            print(f"    {launch['target']}")
+        print(f"    why: {launch['why']}")
+    for refusal in report["refused"]:
+        print(f"\nRefused: {refusal}")

@@ -1,0 +1,1 @@
+"""Plans launches for a card, and finds the policies that are fastest on it."""

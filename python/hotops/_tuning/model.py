@@ -1,0 +1,114 @@
+"""A model's first few layers and its head, as steps that call the ops as a host would."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import transformers
+
+import torch
+from hotops._bench.models import SHAPES, loading, weight_bytes
+from hotops._bench.requests import Request
+from hotops._bench.workloads import PAGE_SIZE, Random, sample
+from hotops._layers import Attention, Batch, DeltaNet, PagedCache, Pages, RecurrentState
+from hotops._ops import sampling
+from hotops._transformers.fallback import UnsupportedError
+from hotops._transformers.families import NAMES, path_to_decoder
+from hotops._transformers.reading import read_decoder, read_projection
+from torch import Tensor
+
+# So many that a step finds none of its weights in a cache.
+_LEAST_WEIGHT_BYTES = 1 << 30
+_LEAST_LAYERS = 2
+
+
+class Step(NamedTuple):
+    name: str
+    run: Callable[[], object]
+
+
+def find_config(name: str) -> Any:
+    if shape := SHAPES.get(name.lower()):
+        return transformers.AutoConfig.for_model(**shape)
+    with loading(name, f"a built-in shape ({', '.join(SHAPES)}), a folder or a name on the Hub"):
+        return transformers.AutoConfig.from_pretrained(name).get_text_config()
+
+
+class Excerpt:
+    """Needs only a config: `random` makes every weight and input."""
+
+    def __init__(self, config: Any, random: Random) -> None:
+        auto_model: Any = transformers.AutoModelForCausalLM
+        with torch.device("meta"):
+            model = auto_model.from_config(config, dtype=random.dtype).eval()
+        if not (path := path_to_decoder(model)):
+            raise ValueError(f"cannot read a {config.model_type} model; hotops knows {NAMES}")
+        layers = path[-1].layers
+        del layers[_enough(layers, getattr(config, "layer_types", None)) :]
+        model.requires_grad_(False).to_empty(device=random.device)
+        for weight in model.parameters():
+            weight.data = (random.weight if weight.dim() > 1 else random.normal)(*weight.shape)
+        try:
+            self._decoder = read_decoder(path[-1])
+        except UnsupportedError as reason:
+            raise ValueError(f"hotops cannot run this model: {reason}") from reason
+        self._head = read_projection(model.get_output_embeddings())
+        self._random = random
+
+    def layers(self, request: Request) -> Step:
+        random, decoder = self._random, self._decoder
+        new = request.tokens_per_step // request.batch
+        positions = torch.arange(request.context - new, request.context, device=random.device)
+        tables = decoder.rope.tables(positions[None], request.batch)
+        batch = Batch(
+            torch.arange(request.tokens_per_step, device=random.device),
+            {name: random.normal(*x.shape, std=0.7, dtype=x.dtype) for name, x in tables.items()},
+            None if request.phase == "decode" else random.starts(request.batch, new),
+            new,
+        )
+        table = random.shuffled(request.batch * -(-request.context // PAGE_SIZE))
+        table = table.view(request.batch, -1)
+        slots = table[:, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+        pages = Pages(slots.flatten(), table, table.new_full([request.batch], request.context))
+        pasts = [self._past(layer.mixer, pages) for layer in decoder.layers]
+        embeddings = self._hidden(request.tokens_per_step)
+
+        def run() -> None:
+            hidden = embeddings
+            for layer, past in zip(decoder.layers, pasts, strict=True):
+                hidden = layer(hidden, batch, past)
+
+        return Step(f"{request.name}, {len(pasts)} layers", run)
+
+    def head(self, sequences: int) -> Step:
+        hidden = self._hidden(sequences)
+        options = next(sample(self._random, sequences, 1))
+
+        def run() -> None:
+            logits = self._head.of_normed(hidden, self._decoder.norm)
+            sampling.sample(**options | {"logits": logits})
+
+        return Step(f"decode {sequences}, head and sampling", run)
+
+    def _hidden(self, tokens: int) -> Tensor:
+        return self._random.normal(tokens, len(self._decoder.norm.weight))
+
+    def _past(self, mixer: Attention | DeltaNet, pages: Pages) -> PagedCache | RecurrentState:
+        normal, sequences = self._random.normal, len(pages.seq_lens)
+        if isinstance(mixer, Attention):
+            shape = pages.block_tables.numel(), PAGE_SIZE, mixer.kv_heads, mixer.head_size
+            keys, values = normal(*shape), normal(*shape)
+            return PagedCache(keys, values, keys, values, pages)
+        channels, taps = mixer.conv_weight.shape
+        shape = sequences, mixer.value_heads, mixer.value_size, mixer.key_size
+        state = normal(*shape, std=0.1, dtype=torch.float32)
+        convolution = normal(sequences, channels, taps - 1)
+        return RecurrentState(convolution, state, self._random.shuffled(sequences))
+
+
+def _enough(layers: Any, layer_types: list[str] | None) -> int:
+    """How many of the first layers hold one of each kind, and enough weights."""
+    kinds = [(layer_types and layer_types[i], type(x.mlp)) for i, x in enumerate(layers)]
+    count = max(_LEAST_LAYERS, *(kinds.index(kind) + 1 for kind in kinds))
+    while count < len(layers) and weight_bytes(layers[:count]) < _LEAST_WEIGHT_BYTES:
+        count += 1
+    return count

@@ -1,0 +1,87 @@
+"""A step as the list of its native calls, which can run again under any choice of policies."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+from hotops import _control
+from hotops._bench.costs import RESULTS, Arguments, intercepted
+from hotops._bench.timing import Call
+from torch import Tensor
+
+# From a launch's `key` to one of its candidates.
+Choices = Mapping[str, str]
+
+# Each of two right results may be a few roundings from the exact one.
+_ROUNDINGS = 4
+_FINEST_ROUNDING = 1e-5
+
+
+class RecordedCall(NamedTuple):
+    arguments: Arguments
+    run: Call
+    launches: list[_control.Launch]
+    written: list[str]
+
+    def checker(self, defaults: Choices) -> Callable[[Choices], bool]:
+        """What says whether other choices give this call the results that `defaults` do."""
+        tensors = [self.arguments[name] for name in self.written]
+        before = [x.clone() for x in tensors]
+        for name, x in zip(self.written, before, strict=True):
+            if name in RESULTS:  # A policy that writes nothing must not pass.
+                x.fill_(torch.nan if x.is_floating_point() else -1)
+        floats = (
+            x for x in self.arguments.values() if torch.is_tensor(x) and x.is_floating_point()
+        )
+        rounding = max(_FINEST_ROUNDING, *(torch.finfo(x.dtype).eps for x in floats))
+
+        def run(choices: Choices) -> None:
+            torch._foreach_copy_(tensors, before)
+            with _control.forced(choices):
+                self.run()
+
+        run(defaults)
+        expected = [x.clone() for x in tensors]
+
+        def agrees(choices: Choices) -> bool:
+            try:
+                run(choices)
+                return all(_close(*pair, rounding) for pair in zip(tensors, expected, strict=True))
+            finally:
+                torch._foreach_copy_(tensors, expected)
+
+        return agrees
+
+
+def _close(actual: Tensor, expected: Tensor, rounding: float) -> bool:
+    if not expected.is_floating_point():
+        return torch.equal(actual, expected)
+    error = actual - expected
+    return all(
+        error.norm(order, dtype=torch.float32)
+        <= _ROUNDINGS * rounding * expected.norm(order, dtype=torch.float32)
+        for order in (2, torch.inf)
+    )
+
+
+class Recording:
+    def __init__(self, name: str, step: Call) -> None:
+        self.name = name
+        self.calls: list[RecordedCall] = []
+        with intercepted(self._record):
+            step()
+        self.launches = {x.key: x for call in self.calls for x in call.launches if x.candidates}
+
+    def _record(self, op: str, arguments: Arguments, run: Call) -> None:
+        with _control.trace() as launches:
+            run()
+        schema = getattr(torch.ops.hotops, op).default._schema
+        written = [x.name for x in schema.arguments if x.is_write and arguments[x.name] is not None]
+        self.calls.append(RecordedCall(arguments, run, launches, written))
+
+    def replay(self) -> None:
+        for call in self.calls:
+            call.run()
+
+    def first_call_of(self, key: str) -> RecordedCall:
+        return next(call for call in self.calls if any(x.key == key for x in call.launches))

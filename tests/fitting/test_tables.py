@@ -1,0 +1,101 @@
+"""How the core loads and changes tuned tables."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import hotops
+import torch
+from emulator import emulated
+from hotops import _control
+
+pytestmark = pytest.mark.emulated
+
+SAMPLE = (Path(__file__).parent / "samples" / "format-1.tuning").read_text()
+NAME = "t4-portable-40sms.tuning"
+WINNER = "portable threads=128 pack=4 lanes=4"
+
+
+def launch(rows):
+    with _control.trace() as launches:
+        hotops.rms_norm(torch.ones(rows, 64), torch.ones(64))
+    return launches[0]
+
+
+def is_default(launch):
+    return launch.policy == launch.candidates[0] and launch.why != "tuned"
+
+
+def test_format_1_steers_its_own_shapes(tuning_folder, capfd):
+    (tuning_folder / NAME).write_text(SAMPLE)
+    with emulated("t4"):
+        assert (launch(2).policy, launch(2).why) == (WINNER, "tuned")
+        assert is_default(launch(8))
+        assert is_default(launch(4)), "its stored policy is no candidate"
+    assert capfd.readouterr().err == ""
+
+
+def test_a_run_that_nobody_traces_takes_the_winner_too(tuning_folder):
+    x = torch.randn(64, 64, generator=torch.Generator().manual_seed(0))
+
+    def bits():
+        return torch.cat([hotops.rms_norm(pair, torch.ones(64)) for pair in x.split(2)])
+
+    with emulated("t4"):
+        default = bits()
+        with _control.forced({"norm": WINNER}):
+            forced = bits()
+    (tuning_folder / NAME).write_text(SAMPLE)
+    with emulated("t4"):
+        assert torch.equal(bits(), forced)
+    assert not torch.equal(default, forced)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "reason"),
+    [
+        (NAME, SAMPLE.replace("tuning: 1", "tuning: 2"), "format 2 needs a newer hotops"),
+        (NAME, SAMPLE.replace("4 MiB", "6 MiB"), "another card: it has 'l2_bytes: 6 MiB'"),
+        (NAME, SAMPLE.replace("card: t4", "card: l4"), "another card: it has 'card: l4'"),
+        (NAME, SAMPLE.replace("portable threads=128", "\xff"), "line 18: is not a kernel's"),
+        (NAME, SAMPLE[: SAMPLE.index("lanes=3")], "is cut short"),
+        (NAME, "", "has no line 'hotops_tuning: 1'"),
+        ("l4-sm80-58sms.tuning", SAMPLE, "another card, profile or tier"),
+    ],
+    ids=["newer", "figure", "card", "damaged", "cut", "empty", "name"],
+)
+def test_an_unfit_table_is_named_once_and_not_used(tuning_folder, capfd, name, text, reason):
+    (tuning_folder / name).write_text(text)
+    for _ in range(2):
+        with emulated("t4"):
+            assert is_default(launch(2))
+    (line,) = capfd.readouterr().err.splitlines()
+    assert str(tuning_folder / name) in line
+    assert reason in line
+
+
+def test_a_profile_has_a_table_of_its_own(tuning_folder):
+    with emulated("h200"), _control.settings(hardware="t4"):
+        _control.ask("store_winner", 0, launch(2).key, WINNER)
+    with emulated("h200"), _control.settings(hardware="t4"):
+        assert launch(2).policy == WINNER
+    for card in "h200", "t4":
+        with emulated(card):
+            assert is_default(launch(2))
+
+
+def test_stored_winners_make_the_sample(tuning_folder):
+    with emulated("t4"):
+        for line in SAMPLE.splitlines():
+            if line.startswith("norm"):
+                _control.ask("store_winner", 0, *line.split(": "))
+        for policy in WINNER, "":
+            _control.ask("store_winner", 0, "norm rows=1", policy)
+    assert [(x.name, x.read_text()) for x in tuning_folder.iterdir()] == [(NAME, SAMPLE)]
+
+
+def test_writers_at_once_lose_nothing(tuning_folder):
+    with emulated("t4"), ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda i: _control.ask("store_winner", 0, f"k n={i}", WINNER), range(24)))
+    assert (tuning_folder / NAME).read_text().count(WINNER) == 24
