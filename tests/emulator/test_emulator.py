@@ -1,9 +1,9 @@
 """The emulator catches what it is there to catch."""
 
 import pytest
+import torch
 
 import hotops
-import torch
 from emulator import emulated, library
 from harness import calls, check
 from harness.targets import Target

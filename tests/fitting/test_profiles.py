@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
 import hotops
-import torch
 from emulator import emulated
 from hotops import _control
 from hotops._bench.probes import Sizes

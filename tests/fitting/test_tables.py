@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 
 import hotops
-import torch
 from emulator import emulated
 from hotops import _control
 

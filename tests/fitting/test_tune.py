@@ -5,8 +5,8 @@ from collections import Counter
 from types import SimpleNamespace
 
 import pytest
-
 import torch
+
 from emulator import emulated
 from hotops import _control
 from hotops._cli import tune

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-import hotops
 import torch
+
+import hotops
 from hotops import _control
 from hotops._bench import workloads
 from hotops._bench.timing import attempt

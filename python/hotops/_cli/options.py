@@ -46,6 +46,7 @@ def gpu_names() -> list[str]:
 def find_device(name: str | None) -> "torch.device":
     """The device that --device names, once hotops is known to run on it."""
     import torch
+
     from hotops import _control
 
     known = ["cpu", *gpu_names()]

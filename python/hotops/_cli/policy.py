@@ -63,7 +63,10 @@ def _find_card(hardware: str | None) -> tuple[str, dict[str, Any]]:
     sources = _control.profile_sources()
     if hardware is None and gpu_names():
         source = "This machine's card, within HOTOPS_HARDWARE and HOTOPS_GPU_TIER."
-        return "cuda:0", {"hardware": _control.hardware("cuda:0"), "source": source}
+        try:
+            return "cuda:0", {"hardware": _control.hardware("cuda:0"), "source": source}
+        except RuntimeError as error:
+            raise ValueError(f"{error}, or pass --hardware") from error
     name = hardware or os.environ.get("HOTOPS_HARDWARE")
     if not name:
         raise ValueError(f"there is no GPU, so pass --hardware: a file, or {', '.join(sources)}")

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import transformers
-
 import torch
+import transformers
+from torch import Tensor
+
 from hotops._bench.models import SHAPES, loading, weight_bytes
 from hotops._bench.requests import Request
 from hotops._bench.workloads import PAGE_SIZE, Random, sample
@@ -14,7 +15,6 @@ from hotops._ops import sampling
 from hotops._transformers.fallback import UnsupportedError
 from hotops._transformers.families import NAMES, path_to_decoder
 from hotops._transformers.reading import read_decoder, read_projection
-from torch import Tensor
 
 # So many that a step finds none of its weights in a cache.
 _LEAST_WEIGHT_BYTES = 1 << 30
@@ -42,7 +42,7 @@ class Excerpt:
             model = auto_model.from_config(config, dtype=random.dtype).eval()
         if not (path := path_to_decoder(model)):
             raise ValueError(f"cannot read a {config.model_type} model; hotops knows {NAMES}")
-        layers = path[-1].layers
+        layers: Any = path[-1].layers
         del layers[_enough(layers, getattr(config, "layer_types", None)) :]
         model.requires_grad_(False).to_empty(device=random.device)
         for weight in model.parameters():

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
-import hotops
 import torch
+from torch import Tensor
+
+import hotops
 from hotops import _control
 from hotops._bench.probes import Sizes, op_arguments
 from hotops._bench.workloads import Random
-from torch import Tensor
 
 
 class Untouched(Random):

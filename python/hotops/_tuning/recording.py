@@ -4,10 +4,11 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
+
 from hotops import _control
 from hotops._bench.costs import RESULTS, Arguments, intercepted
 from hotops._bench.timing import Call
-from torch import Tensor
 
 # From a launch's `key` to one of its candidates.
 Choices = Mapping[str, str]
@@ -47,6 +48,8 @@ class RecordedCall(NamedTuple):
             try:
                 run(choices)
                 return all(_close(*pair, rounding) for pair in zip(tensors, expected, strict=True))
+            except RuntimeError:  # The driver refused the launch.
+                return False
             finally:
                 torch._foreach_copy_(tensors, expected)
 

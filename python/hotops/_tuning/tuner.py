@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from statistics import median
 
 import torch
+
 from hotops import _control
 from hotops._bench.requests import Request
 from hotops._bench.timing import time_calls
