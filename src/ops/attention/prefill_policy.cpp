@@ -10,6 +10,12 @@ bool suits_plan(const PrefillShape& shape) {
   return (shape.tokens + shape.sequences) * shape.query_heads < (1 << 30);
 }
 
+// A box that lies in two pages is copied key by key, which only pays while such boxes are rare.
+bool suits_boxes(const PrefillShape& shape) {
+  return shape.block_size % Sm90Attention::kBoxKeys == 0 ||
+         shape.block_size >= 4 * Sm90Attention::kBoxKeys;
+}
+
 // One context may be cut into as many pieces as fill the card once.
 AttentionPolicy tiled(const Hardware& hardware, const PrefillShape& shape, const Policy& launch,
                       int rows, int keys) {
@@ -30,19 +36,31 @@ AttentionPolicy sm80_attention(const Hardware& hardware, const PrefillShape& sha
   return tiled(hardware, shape, {GpuTier::sm80, threads, 255, shared_bytes, why}, rows, keys);
 }
 
+AttentionPolicy sm90_attention(const Hardware& hardware, const PrefillShape& shape) {
+  const int columns = padded_head_size(shape.head_size);
+  const char* why = "TMA reads the pages, and two warpgroups take turns on the tensor cores";
+  return tiled(
+      hardware, shape,
+      {GpuTier::sm90, Sm90Attention::kThreads, 168, Sm90Attention::shared_bytes(columns), why},
+      Sm90Attention::kRows, Sm90Attention::keys(columns));
+}
+
 }  // namespace
 
 std::vector<AttentionPolicy> candidates(const Hardware& hardware, const PrefillShape& shape) {
   std::vector<AttentionPolicy> policies;
   if (suits_tensor_cores(shape) && suits_plan(shape)) {
+    if (suits_boxes(shape)) policies.push_back(sm90_attention(hardware, shape));
+    const auto add = [&](int threads, int keys) {
+      policies.push_back(sm80_attention(hardware, shape, threads, keys));
+    };
+    // Two blocks on an SM beat one of twice the size, as they wait at different times.
+    const Policy usual = sm80_attention(hardware, shape, 128, Sm80Attention::kKeys);
+    if (resident_blocks(usual, hardware) == 1) add(256, Sm80Attention::kKeys);
+    add(128, Sm80Attention::kKeys);
     const int columns = padded_head_size(shape.head_size);
-    if (columns == 256)
-      policies.push_back(sm80_attention(hardware, shape, 256, Sm80Attention::kKeys));
-    policies.push_back(sm80_attention(hardware, shape, 128, Sm80Attention::kKeys));
-    if (columns >= 128)
-      policies.push_back(sm80_attention(hardware, shape, 128, Sm80Attention::kFewKeys));
-    if (columns == 256)
-      policies.push_back(sm80_attention(hardware, shape, 64, Sm80Attention::kFewKeys));
+    if (columns >= 128) add(128, Sm80Attention::kFewKeys);
+    if (columns == 256) add(64, Sm80Attention::kFewKeys);
   }
   policies.push_back(portable_attention(hardware, shape));
   return policies;

@@ -15,4 +15,21 @@ struct Sm80Attention {
   }
 };
 
+struct Sm90Attention {
+  static constexpr int kConsumers = 2;  // warpgroups
+  static constexpr int kThreads = (1 + kConsumers) * 128;
+  static constexpr int kConsumerRows = 64;
+  static constexpr int kRows = kConsumers * kConsumerRows;
+  static constexpr int kStages = 2;
+  static constexpr int kBoxKeys = 16;  // what one copy moves, if they lie in one page
+
+  // A step takes as many as fit the registers and shared memory.
+  static constexpr int keys(int columns) { return columns == 256 ? 80 : 128; }
+
+  static constexpr int shared_bytes(int columns) {
+    constexpr int kBookkeepingBytes = 1024;
+    return (kRows + 2 * kStages * keys(columns)) * columns * 2 + kBookkeepingBytes;
+  }
+};
+
 }  // namespace hotops

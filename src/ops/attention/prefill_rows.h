@@ -154,17 +154,25 @@ class RunningSoftmax {
     }
   }
 
+  // A bit for each of a lane's keys, which lie 0, 1, 8, 9, 16 ... after its first.
+  HOTOPS_DEVICE static uint32_t bits_before(int distance) {
+    const int within = lesser(greater(distance, 0), 128);
+    return static_cast<uint32_t>((uint64_t{1} << (within / 8 * 2 + lesser(within % 8, 2))) - 1);
+  }
+
   template <int Blocks>
   HOTOPS_DEVICE static void mask(const AnyAttention& p, const LaneRows& rows, int lane_key,
                                  float (&x)[Blocks][4]) {
+    static_assert(2 * Blocks <= 32);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Row row = row_of(p, rows.tile, rows.kv_head, rows.index(half));
       const KeyRange seen = visible_keys(p, row.position, rows.tile.live.end);
-      const KeyRange columns{seen.begin - lane_key, seen.end - lane_key};
+      const uint32_t visible =
+          bits_before(seen.end - lane_key) & ~bits_before(seen.begin - lane_key);
 #pragma unroll
       for (int i = 0; i < 2 * Blocks; ++i) {
-        if (!columns.holds(i / 2 * 8 + i % 2)) x[i / 2][2 * half + i % 2] = -kInfinity;
+        if ((visible & 1U << i) == 0) x[i / 2][2 * half + i % 2] = -kInfinity;
       }
     }
   }
@@ -267,10 +275,11 @@ HOTOPS_DEVICE void store_row(const AnyAttention& p, const LaneRows& rows, int ha
 template <class T, int Blocks>
 HOTOPS_DEVICE void finish_rows(const AnyAttention& p, const Plan& plan, const LaneRows& rows,
                                const RunningSoftmax& softmax, const float (&weighted)[Blocks][4]) {
+  const bool is_piece = shuffle(rows.tile.slot, 0) >= 0;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const Mass mass = softmax.total(half);
-    if (rows.tile.slot >= 0) {
+    if (is_piece) {
       store_piece(p, plan, rows, half, mass, weighted);
     } else {
       store_row<T>(p, rows, half, mass, weighted);
