@@ -3,7 +3,6 @@ VENV = .venv
 MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT = What is the capital of France?
 CLANG = clang++-16
-EMULATED_TESTS = -k 'not fp16'
 PYTEST_ARGS = -n auto --maxprocesses 8
 
 # The prompt reaches the program as it was typed, through the environment.
@@ -71,9 +70,12 @@ test-sanitized: install
 	$(WITH_ASAN) PYTHONPATH=build/sanitized/site \
 		$(PYTEST) $(PYTEST_ARGS) --capture sys tests/ops -m 'not large' -k 'cpu- and not fp16'
 
-# The portable tier on the CPU, at 32 and 64 lanes. Only the kernels are instrumented.
+# The portable tier on the CPU, at 32 and 64 lanes, then the sm80 tier and clusters.
+# Only the kernels are instrumented.
 test-emulated: install
-	$(WITH_ASAN) $(PYTEST) $(PYTEST_ARGS) --capture sys --emulate lanes32 --emulate lanes64 $(EMULATED_TESTS)
+	$(WITH_ASAN) $(PYTEST) $(PYTEST_ARGS) --capture sys tests/ops tests/emulator tests/fitting \
+		--emulate lanes32 --emulate lanes64 -k 'not fp16'
+	$(WITH_ASAN) $(PYTEST) $(PYTEST_ARGS) --capture sys tests/ops --emulate sm90 -k 'not fp16 and not fp32'
 
 # clang 16 is the BI-V100's compiler, and 11.8 the newest CUDA that it knows.
 build/cuda-11.8: $(VENV)/.build-tools

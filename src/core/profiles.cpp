@@ -104,8 +104,8 @@ Hardware read_profile(const std::string& path) {
 
 const std::vector<Profile>& named_profiles() {
   static const std::vector<Profile> profiles = {
-      {card("h200", kHopper, 132, 60, 139, 4800),
-       "Read from an H200's driver, with memory and bandwidth rounded down."},
+      {card("h200", kHopper, 132, 60, 139, 4814),
+       "Read from an H200's driver, with memory rounded down."},
       {card("h100", kHopper, 132, 50, 79, 3350), published("H100 SXM")},
       {card("a100", kAmpere, 108, 40, 79, 2039), published("A100 SXM 80GB")},
       {card("l4", kAda, 58, 48, 22, 300), published("L4")},
