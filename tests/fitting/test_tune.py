@@ -126,6 +126,22 @@ def test_a_candidate_with_wrong_values_is_named_and_not_kept(run_tune, clock, tu
     assert stored(tuning_folder) == {}
 
 
+def test_a_nan_during_timing_blames_that_candidate_alone(run_tune, clock, monkeypatch):
+    def racing(calls, device):
+        microseconds = clock.time_calls(calls, device)
+        if microseconds == 95:
+            calls[0].__self__.calls[-1].arguments["out"][0] = torch.nan
+        return microseconds
+
+    clock.cost = lambda launch, rank, step: -5 * (rank == 1 and "depth=48" in launch.key)
+    monkeypatch.setattr(tuner, "time_calls", racing)
+    status, out, _ = run_tune()
+    report = json.loads(out)
+    (fault,) = report["faults"]
+    assert (status, report["winners"]) == (1, {})
+    assert "depth=48" in fault
+
+
 def test_an_interrupted_run_keeps_what_it_found(run_tune, clock, tuning_folder):
     def cost(launch, rank, step):
         if stored(tuning_folder):

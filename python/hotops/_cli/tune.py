@@ -113,4 +113,4 @@ def _print_report(report: dict[str, Any]) -> None:
     if not report["finished"]:
         print("Time ran out. Raise --seconds, or name the other sizes with --batch and --prompt.")
     for fault in report["faults"]:
-        print(f"Not used, since it failed or its values differ from the default's: {fault}")
+        print(f"Failed or gave wrong values, and was not stored: {fault}")

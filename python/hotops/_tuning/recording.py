@@ -17,6 +17,8 @@ Choices = Mapping[str, str]
 _ROUNDINGS = 4
 _FINEST_ROUNDING = 1e-5
 
+_STATES = ("state", "conv_state")
+
 
 class RecordedCall(NamedTuple):
     arguments: Arguments
@@ -74,6 +76,9 @@ class Recording:
         with intercepted(self._record):
             step()
         self.launches = {x.key: x for call in self.calls for x in call.launches if x.candidates}
+        # All else that a replay writes, the next one overwrites.
+        states = (x.arguments[name] for x in self.calls for name in _STATES if name in x.written)
+        self._states = [(state, state.clone()) for state in states]
 
     def _record(self, op: str, arguments: Arguments, run: Call) -> None:
         with _control.trace() as launches:
@@ -85,6 +90,17 @@ class Recording:
     def replay(self) -> None:
         for call in self.calls:
             call.run()
+
+    def settle(self) -> bool:
+        """Whether the replays so far stayed finite. Resets the states, where a NaN would last."""
+        last = self.calls[-1]
+        watched = [*(state for state, _ in self._states), *map(last.arguments.get, last.written)]
+        is_finite = all(torch.is_tensor(x) and x.isfinite().all() for x in watched)
+        for state, first in self._states:
+            state.copy_(first)
+        if not is_finite:
+            self.replay()
+        return is_finite
 
     def first_call_of(self, key: str) -> RecordedCall:
         return next(call for call in self.calls if any(x.key == key for x in call.launches))

@@ -106,10 +106,11 @@ class Tuner:
                 if min(ratios) < 1 - MARGIN and max(ratios) < 1 + MARGIN:
                     scores[policy] = sum(ratios)
             else:
-                self._outcome.faults.append(f"{key}: {policy}")
+                self._blame(f"{key}: {policy}")
 
         for policy in sorted(scores, key=scores.__getitem__)[:_FINALISTS]:
-            if self._wins(steps, current, current | {key: policy}):
+            wins = self._wins(steps, current, current | {key: policy})
+            if wins and f"{key}: {policy}" not in self._outcome.faults:
                 _control.ask("store_winner", self._ordinal, key, policy)
                 self._outcome.winners[key] = policy
                 return policy
@@ -135,4 +136,12 @@ class Tuner:
 
     def _time(self, step: Recording, choices: Choices) -> float:
         with _control.forced(choices):
-            return time_calls([step.replay], self._device)
+            microseconds = time_calls([step.replay], self._device)
+        if not step.settle():  # A race may show only when kernels overlap.
+            current = self._choices()
+            trial = [f"{key}: {x}" for key, x in choices.items() if x != current[key]]
+            self._blame(*trial or [f"{step.name}: the policies in use"])
+        return microseconds
+
+    def _blame(self, *suspects: str) -> None:
+        self._outcome.faults += [x for x in suspects if x not in self._outcome.faults]
