@@ -65,15 +65,18 @@ HOTOPS_DEVICE Tile tile_at(const AnyAttention& p, const Cuts& cuts, int place) {
   const KeyRange first = visible_keys(p, anchor + row / group, length);
   const KeyRange last = visible_keys(p, anchor + (row + rows - 1) / group, length);
   const int begin = first.begin / kKeyAlignment * kKeyAlignment;
-  return {sequence,
-          token + row / group,
-          anchor + row / group,
-          row % group,
-          rows,
-          -1,
-          {begin, greater(last.end, begin + 1)},
-          {last.begin, first.end},
-          {visible_keys(p, anchor, length).begin, length}};
+  return {
+      sequence,
+      token + row / group,
+      anchor + row / group,
+      row % group,
+      group,
+      ceil_div(1U << 31, group),
+      rows,
+      -1,
+      {begin, greater(last.end, begin + 1)},
+      {last.begin, first.end},
+      {visible_keys(p, anchor, length).begin, lesser(round_up(last.end, kKeyAlignment), length)}};
 }
 
 __global__ void __launch_bounds__(kPlanThreads) make_plan(AnyAttention p, Cuts cuts, Plan plan) {
@@ -176,7 +179,7 @@ __global__ void __launch_bounds__(kMergeThreads) merge_rows(AnyAttention p, Plan
       }
     }
 
-    const Row at = row_of(p, tile, kv_head, row);
+    const Row at = row_of(tile, kv_head, row);
     const RowEnd end = end_row(p, at.head, mass);
     const bool gated = p.gate && mass.sum != 0;
     const auto gate = gated ? Pack<T>::load(p.gate.at<T>(at.token, at.head) + column) : Pack<T>{};

@@ -13,11 +13,13 @@ struct alignas(16) Tile {
   int token;     // of the first row
   int position;  // of that token
   int member;    // of the first row: which of the KV head's query heads it is
+  int group;
+  uint32_t inverse_group;  // 2^31 / group, rounded up; it divides exactly up to 2^31 / group
   int rows;
   int slot;        // for the partial result if the tile is one piece of a context, else -1
   KeyRange keys;   // never empty; begins at a multiple of kKeyAlignment
   KeyRange clear;  // seen by every row
-  KeyRange live;   // seen by some query of the sequence; the rest of the cache may hold anything
+  KeyRange live;   // safe to multiply; the rest of the cache may hold anything
 };
 
 constexpr int kKeyAlignment = 16;
@@ -56,12 +58,11 @@ struct Row {
   int head;
 };
 
-HOTOPS_DEVICE Row row_of(const AnyAttention& p, const Tile& tile, int kv_head, int row) {
-  const unsigned group = p.group();
-  const unsigned pair = tile.member + row;
-  const int tokens = static_cast<int>(pair / group);
-  return {tile.token + tokens, tile.position + tokens,
-          static_cast<int>(kv_head * group + pair % group)};
+HOTOPS_DEVICE Row row_of(const Tile& tile, int kv_head, int row) {
+  const int pair = tile.member + row;
+  const int tokens =
+      static_cast<int>(uint64_t{tile.inverse_group} * static_cast<uint32_t>(pair) >> 31);
+  return {tile.token + tokens, tile.position + tokens, (kv_head - tokens) * tile.group + pair};
 }
 
 // These two go before and after the kernel that runs the tiles.

@@ -7,7 +7,8 @@ constexpr int kElementBytes = 2;
 
 // The plan numbers tokens, rows and work with ints.
 bool suits_plan(const PrefillShape& shape) {
-  return (shape.tokens + shape.sequences) * shape.query_heads < (1 << 30);
+  return (shape.tokens + shape.sequences) * shape.query_heads < (1 << 30) &&
+         shape.group() <= (1 << 15);
 }
 
 // A box that lies in two pages is copied key by key, which only pays while such boxes are rare.

@@ -55,7 +55,7 @@ HOTOPS_DEVICE void copy_rows(const AnyAttention& p, Panels<T> to, int first, int
 
 template <class T>
 HOTOPS_DEVICE const T* query_row(const AnyAttention& p, const Tile& tile, int kv_head, int row) {
-  const Row at = row_of(p, tile, kv_head, row);
+  const Row at = row_of(tile, kv_head, row);
   return row < tile.rows ? p.query.at<T>(at.token, at.head) : nullptr;
 }
 
@@ -143,7 +143,7 @@ class RunningSoftmax {
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const Row row = row_of(p, rows.tile, rows.kv_head, rows.index(half));
+      const Row row = row_of(rows.tile, rows.kv_head, rows.index(half));
       const float slope = slope_of(p, row.head);
       const auto distance = static_cast<float>(row.position - lane_key);
 #pragma unroll
@@ -166,7 +166,7 @@ class RunningSoftmax {
     static_assert(2 * Blocks <= 32);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const Row row = row_of(p, rows.tile, rows.kv_head, rows.index(half));
+      const Row row = row_of(rows.tile, rows.kv_head, rows.index(half));
       const KeyRange seen = visible_keys(p, row.position, rows.tile.live.end);
       const uint32_t visible =
           bits_before(seen.end - lane_key) & ~bits_before(seen.begin - lane_key);
@@ -226,7 +226,7 @@ HOTOPS_DEVICE void store_row(const AnyAttention& p, const LaneRows& rows, int ha
                              const float (&weighted)[Blocks][4]) {
   constexpr int kPacks = Blocks / 4;
   constexpr int kStride = 4 * kPackColumns;
-  const Row row = row_of(p, rows.tile, rows.kv_head, rows.index(half));
+  const Row row = row_of(rows.tile, rows.kv_head, rows.index(half));
   const int first = lane_index() % 4 * kPackColumns;
   const int columns = rows.index(half) < rows.tile.rows ? p.head_size - first : 0;
   const bool gated = p.gate && mass.sum != 0;

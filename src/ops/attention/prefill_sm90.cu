@@ -86,39 +86,58 @@ HOTOPS_DEVICE void load_steps(const AnyAttention& p, const Job& job, const Cache
                               typename S::Stages& stages, Handover<kStages>& handover,
                               Ring<kStages>& ring) {
   constexpr int kBoxes = S::kKeys / kBoxKeys;
-  const Tile& tile = job.tile;
+  const KeyRange keys = job.tile.keys;
+  const KeyRange live = job.tile.live;
+  const int sequence = job.tile.sequence;
+  const int kv_head = shuffle(job.kv_head, 0);
   const auto look_up = [&](int key) {
-    return tile.live.holds(key) ? find_key(p, tile.sequence, key) : KeyPlace{};
+    return live.holds(key) ? find_key(p, sequence, key) : KeyPlace{};
   };
-  for (int key = tile.keys.begin; key < tile.keys.end; key += S::kKeys, ring.advance()) {
-    const auto load = [&](const CUtensorMap& map, int row, KeyPlace place, int kv_head) {
+  const auto place_in = [](KeyPlace place, int lane) {
+    return KeyPlace{shuffle(place.block, lane), shuffle(place.offset, lane)};
+  };
+  const auto load = [&](const CUtensorMap& map, int row, KeyPlace place) {
 #pragma unroll
-      for (int panel = 0; panel < S::kPanels; ++panel) {
-        load_box(stages[ring.stage][panel][row], map, handover.full[ring.stage],
-                 panel * kPanelColumns, place.offset, kv_head, place.block);
-      }
-    };
+    for (int panel = 0; panel < S::kPanels; ++panel) {
+      load_box(stages[ring.stage][panel][row], map, handover.full[ring.stage],
+               panel * kPanelColumns, place.offset, kv_head, place.block);
+    }
+  };
+
+  for (int key = keys.begin; __all_sync(~0U, key < keys.end); key += S::kKeys, ring.advance()) {
     const int first = key + lane_index() % kBoxes * kBoxKeys;
     const KeyPlace own = look_up(first);
-    const bool whole = first >= tile.live.begin && first + kBoxKeys <= tile.live.end &&
+    const bool whole = first >= live.begin && first + kBoxKeys <= live.end &&
                        own.offset + kBoxKeys <= p.block_size;
-    const uint32_t broken = __ballot_sync(~0U, !whole && first < tile.live.end);
-    const int kv_head = shuffle(job.kv_head, 0);
+    const uint32_t broken = __ballot_sync(~0U, !whole && first < live.end) % (1U << kBoxes);
 
+    // This warp must keep pace with the tensor cores, so its usual path is straight.
+    KeyPlace places[kBoxes];
+#pragma unroll
+    for (int box = 0; box < kBoxes; ++box) places[box] = place_in(own, box);
     handover.await_empty(ring);
+    if (broken == 0) {
+      if (elect_one()) {
+        handover.full[ring.stage].arrive_expecting(sizeof(stages[0]));
+#pragma unroll
+        for (int box = 0; box < kBoxes; ++box) load(maps.boxes, box * kBoxKeys, places[box]);
+      }
+      continue;
+    }
+
     if (elect_one()) handover.full[ring.stage].arrive_expecting(sizeof(stages[0]));
 #pragma unroll 1
     for (int box = 0; box < kBoxes; ++box) {
       if ((broken >> box & 1) == 0) {
-        const KeyPlace place{shuffle(own.block, box), shuffle(own.offset, box)};
-        if (elect_one()) load(maps.boxes, box * kBoxKeys, place, kv_head);
+        const KeyPlace place = place_in(own, box);
+        if (elect_one()) load(maps.boxes, box * kBoxKeys, place);
         continue;
       }
       const KeyPlace single = look_up(key + box * kBoxKeys + lane_index() % kBoxKeys);
-#pragma unroll 1
+#pragma unroll 4
       for (int row = 0; row < kBoxKeys; ++row) {
-        const KeyPlace place{shuffle(single.block, row), shuffle(single.offset, row)};
-        if (elect_one()) load(maps.single_keys, box * kBoxKeys + row, place, kv_head);
+        const KeyPlace place = place_in(single, row);
+        if (elect_one()) load(maps.single_keys, box * kBoxKeys + row, place);
       }
     }
   }
@@ -166,7 +185,7 @@ HOTOPS_DEVICE void load_queries(const AnyAttention& p, S& shared, int consumer) 
     const auto prefetch_rows = [&](const View<2>& tensor) {
       for (int row = first_row; row < lesser(first_row + kConsumerRows, job.tile.rows);
            row += kGroupLanes) {
-        const Row at = row_of(p, job.tile, job.kv_head, row);
+        const Row at = row_of(job.tile, job.kv_head, row);
         for (int column = 0; column < p.head_size; column += kPanelColumns) {
           asm volatile("prefetch.global.L2 [%0];" ::"l"(tensor.at<T>(at.token, at.head) + column));
         }
