@@ -29,7 +29,7 @@ function(install_in_package target)
 endfunction()
 
 # The core: checks, policies and CPU kernels.
-file(GLOB core_sources CONFIGURE_DEPENDS src/core/*.cpp src/ops/*/*.cpp)
+file(GLOB core_sources CONFIGURE_DEPENDS src/core/*.cpp src/ops/*/*.cpp src/vllm_tree/*.cpp)
 list(FILTER core_sources EXCLUDE REGEX "/cpu[^/]*\\.cpp$")
 add_library(hotops SHARED ${core_sources})
 target_include_directories(hotops PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from hotops import __version__
-from hotops._cli import bench, doctor, generate, policy, tune
+from hotops._cli import bench, doctor, generate, policy, tune, vllm_patch
 
 # Typer exports no name for the base of its usage errors.
 UsageError = typer.BadParameter.__mro__[1]
@@ -22,6 +22,7 @@ app.command()(doctor.doctor)
 app.command()(policy.policy)
 app.command()(tune.tune)
 app.add_typer(bench.app, name="bench")
+app.add_typer(vllm_patch.app, name="vllm-patch")
 
 
 @app.callback(invoke_without_command=True)

@@ -1,5 +1,6 @@
 """Options that several subcommands take."""
 
+import os
 import sys
 from enum import Enum
 from importlib.util import find_spec
@@ -59,6 +60,23 @@ def find_device(name: str | None) -> "torch.device":
     except RuntimeError as error:
         raise ValueError(f"{error}, or pass --device cpu") from error
     return torch.device(full_name)
+
+
+def find_profile(name: str | None) -> str | None:
+    """The profile that --hardware names, or None for this machine's first card."""
+    from hotops import _control
+
+    if name is None and gpu_names():
+        try:
+            _control.hardware("cuda:0")
+        except RuntimeError as error:
+            raise ValueError(f"{error}, or pass --hardware") from error
+        return None
+    known = _control.profile_sources()
+    if not (name := name or os.environ.get("HOTOPS_HARDWARE")):
+        raise ValueError(f"there is no GPU, so pass --hardware: a file, or {', '.join(known)}")
+    _control.profile(name)
+    return name.lower() if name.lower() in known else os.path.abspath(name)
 
 
 def require_transformers() -> None:

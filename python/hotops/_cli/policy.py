@@ -1,13 +1,18 @@
 """`hotops policy`."""
 
-import os
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from hotops._cli.options import DType, DTypeOption, HardwareOption, gpu_names, require_transformers
+from hotops._cli.options import (
+    DType,
+    DTypeOption,
+    HardwareOption,
+    find_profile,
+    require_transformers,
+)
 from hotops._cli.output import JsonFlag, listed, print_json
 
 if TYPE_CHECKING:
@@ -60,17 +65,10 @@ def _find_card(hardware: str | None) -> tuple[str, dict[str, Any]]:
     """What to plan for, and the start of the report."""
     from hotops import _control
 
-    sources = _control.profile_sources()
-    if hardware is None and gpu_names():
+    if (name := find_profile(hardware)) is None:
         source = "This machine's card, within HOTOPS_HARDWARE and HOTOPS_GPU_TIER."
-        try:
-            return "cuda:0", {"hardware": _control.hardware("cuda:0"), "source": source}
-        except RuntimeError as error:
-            raise ValueError(f"{error}, or pass --hardware") from error
-    name = hardware or os.environ.get("HOTOPS_HARDWARE")
-    if not name:
-        raise ValueError(f"there is no GPU, so pass --hardware: a file, or {', '.join(sources)}")
-    source = sources.get(name.lower(), f"The file {name}.")
+        return "cuda:0", {"hardware": _control.hardware("cuda:0"), "source": source}
+    source = _control.profile_sources().get(name, f"The file {name}.")
     return name, {"hardware": _control.profile(name), "source": source}
 
 
