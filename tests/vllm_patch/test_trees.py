@@ -261,3 +261,9 @@ def test_a_mistake_changes_nothing(patch, copy_of, monkeypatch, prepare, argumen
     before = snapshot(tree)
     assert patch(*arguments.split()).is_refusal(cause)
     assert snapshot(tree) == before
+
+
+def test_a_cards_name_stays_within_the_tile_files_name(patch, copy_of):
+    tree = copy_of(CURRENT)
+    assert patch("apply", tree, *SMALL, "--device-name", "Card 250X/250").status == 0
+    assert os.listdir(tree / "vllm" / MOE_TILES) == ["E=256,N=512,device_name=Card_250X_250.json"]

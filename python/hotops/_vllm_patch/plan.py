@@ -7,6 +7,7 @@ import difflib
 import io
 import json
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -134,9 +135,7 @@ class Plan:
 
     def _device_name(self) -> str:
         """As vLLM spells it in a file's name."""
-        name: str = (self._request.device_name or self._policies["driver_name"]).replace(" ", "_")
-        if "/" in name or not name.isprintable():
-            raise ValueError(f"the card's name {name!r} cannot be part of a file's name")
+        name = re.sub(r"[\s/]+", "_", self._request.device_name or self._policies["driver_name"])
         return "NVIDIA_H200" if "H200" in name.split("_") else name
 
     def _all_tiles_fit(self, stored: Contents) -> bool:
