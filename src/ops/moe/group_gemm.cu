@@ -52,7 +52,7 @@ struct Slice {
 
 template <class T, int TileRows>
 __global__ void __launch_bounds__(Layout::kThreads, 2)
-    multiply_groups(GroupGemmProblem p, TileGrid grid, bool whole_packs) {
+    multiply_groups(GroupGemmProblem p, Tiling tiling, bool whole_packs) {
   constexpr int kAcross = Layout::kThreads / (TileRows / kThreadRows);
   constexpr int kThreadColumns = kGroupTileWeightRows / kAcross;
   static_assert(TileRows <= kRowsAPass && kGroupTileWeightRows == 2 * kRowsAPass);
@@ -60,13 +60,14 @@ __global__ void __launch_bounds__(Layout::kThreads, 2)
   float* const inputs = weights + kGroupTileWeightRows * Layout::kStride;
 
   await_previous_kernel();
-  const GroupTile tile = grid.find(p);
-  if (tile.rows == 0) return;
+  const GroupTile tile = TileFinder(p, tiling).find(blockIdx.x);
+  if (!tile) return;
+  const int64_t first_column = int64_t{tile.column_tile} * tiling.tile_columns;
 
   // The second half of a gated tile's weights are the first half's partners.
   const int own_row = thread_index() / kRowSlices;
   const int own_start = thread_index() % kRowSlices * kSliceLength;
-  const int64_t own_column = tile.first_column + own_row;
+  const int64_t own_column = first_column + own_row;
   Slice<T> input, first, second;
   if (own_row < tile.rows) input.row = input_row<T>(p, tile.first_row + own_row);
   first.row = weight_row<T>(p, tile.expert, own_column, false);
@@ -109,7 +110,7 @@ __global__ void __launch_bounds__(Layout::kThreads, 2)
     if (row + i >= tile.rows) return;
     T* out = p.out.at<T>(tile.first_row + row + i);
     const auto write = [&](int j, float value) {
-      const int64_t at = tile.first_column + column + j * kAcross;
+      const int64_t at = first_column + column + j * kAcross;
       if (at < p.columns) out[at] = from_float<T>(value);
     };
 #pragma unroll
@@ -122,12 +123,12 @@ __global__ void __launch_bounds__(Layout::kThreads, 2)
 }
 
 void run(Call& call, const GroupGemmProblem& problem, const GroupGemmPolicy& policy) {
-  const TileGrid grid(problem, policy);
+  const Tiling tiling(problem, policy.tile_rows, policy.tile_rows, kGroupTileWeightRows);
   const bool whole_packs = pack_length(call.hardware(), problem.dtype, problem.aligned) > 1;
   with_float_type(problem.dtype, [&](auto element) {
     with_constant<16, 64>(policy.tile_rows, [&](auto rows) {
-      launch(call, multiply_groups<decltype(element), decltype(rows)::value>, grid.blocks(problem),
-             policy, problem, grid, whole_packs);
+      launch(call, multiply_groups<decltype(element), decltype(rows)::value>,
+             tiling.most_tiles(problem), policy, problem, tiling, whole_packs);
     });
   });
 }

@@ -27,11 +27,20 @@ GroupGemmPolicy sm80(int tile_rows) {
   return {{GpuTier::sm80, Tile::kThreads, 255, shared_bytes, why}, tile_rows};
 }
 
+GroupGemmPolicy sm90(int cluster) {
+  using Tile = Sm90GroupTile;
+  const char* why = "persistent blocks, on tiles as high as each expert needs";
+  return {{GpuTier::sm90, Tile::kThreads, 128, Tile::kSharedBytes, why}, Tile::kRows, cluster};
+}
+
 }  // namespace
 
 std::vector<GroupGemmPolicy> candidates(const Hardware& /*hardware*/, const GroupGemmShape& shape) {
   std::vector<GroupGemmPolicy> policies;
   if (shape.aligned && size_of(shape.dtype) == 2) {
+    // Blocks have weights to share only where an expert takes more than one tile.
+    const int cluster = shape.rows > int64_t{shape.experts} * Sm90GroupTile::kRows / 2 ? 2 : 1;
+    if (shape.mappable) policies = {sm90(cluster), sm90(3 - cluster)};
     for (const int rows : best_first(shape, {32, 64, 128})) policies.push_back(sm80(rows));
   }
   for (const int rows : best_first(shape, {16, 64})) policies.push_back(portable(rows));

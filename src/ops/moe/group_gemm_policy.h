@@ -12,6 +12,7 @@ struct GroupGemmShape {
   int64_t depth = 0;
   bool gated = false;
   bool aligned = false;
+  bool mappable = false;  // whether the copy engine can take the weights' sizes and strides
 
   std::string describe() const {
     return fields("dtype", name_of(dtype), "rows", bucket(rows), "experts", experts, "columns",
@@ -34,10 +35,20 @@ struct Sm80GroupTile {
   static constexpr int kStages = 3;
 };
 
+struct Sm90GroupTile {
+  static constexpr int kThreads = 512;
+  static constexpr int kDepth = 64;
+  static constexpr int kStages = 4;
+  static constexpr int kWeightRows = 256;
+  static constexpr int kRows = 144;  // at most
+  static constexpr int kSharedBytes = 227 * 1024;
+};
+
 struct GroupGemmPolicy : Policy {
   int tile_rows = 0;
+  int cluster = 1;  // blocks that may load the weights together
 
-  std::string describe() const { return fields("tile_rows", tile_rows); }
+  std::string describe() const { return fields("tile_rows", tile_rows, "cluster", cluster); }
 };
 
 std::vector<GroupGemmPolicy> candidates(const Hardware& hardware, const GroupGemmShape& shape);

@@ -17,7 +17,7 @@ HOTOPS_DEVICE int place_of(int row, int pack) { return row * kRowPacks + (pack ^
 
 template <class T, int TileRows>
 __global__ void __launch_bounds__(Layout::kThreads)
-    multiply_groups(GroupGemmProblem p, TileGrid grid) {
+    multiply_groups(GroupGemmProblem p, Tiling tiling) {
   constexpr int kGroupRows = lesser(TileRows, 64);
   constexpr int kGroupsAcross = Layout::kThreads / kGroupLanes / (TileRows / kGroupRows);
   constexpr int kGroupColumns = kGroupTileWeightRows / kGroupsAcross;
@@ -28,8 +28,9 @@ __global__ void __launch_bounds__(Layout::kThreads)
   };
 
   await_previous_kernel();
-  const GroupTile tile = grid.find(p);
-  if (tile.rows == 0) return;
+  const GroupTile tile = TileFinder(p, tiling).find(blockIdx.x);
+  if (!tile) return;
+  const int64_t first_column = int64_t{tile.column_tile} * tiling.tile_columns;
 
   // A stage holds the inputs, then the weights. Gated weights alternate in eights, so that a
   // column's two sums end in one lane.
@@ -44,8 +45,7 @@ __global__ void __launch_bounds__(Layout::kThreads)
     } else {
       const int n = row - TileRows;
       const int column = p.gated ? n / 16 * 8 + n % 8 : n;
-      sources[pass] =
-          weight_row<T>(p, tile.expert, tile.first_column + column, p.gated && n % 16 >= 8);
+      sources[pass] = weight_row<T>(p, tile.expert, first_column + column, p.gated && n % 16 >= 8);
     }
   }
   const int64_t steps = ceil_div(p.depth, Layout::kDepth);
@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(Layout::kThreads)
     if (row >= tile.rows) return;
     T* const out = p.out.at<T>(tile.first_row + row);
     const auto write = [&](int column, float low, float high) {
-      const int64_t at = tile.first_column + column + lane % 4 * 2;
+      const int64_t at = first_column + column + lane % 4 * 2;
       if (at < p.columns) *reinterpret_cast<uint32_t*>(out + at) = pack_pair<T>(low, high);
     };
 #pragma unroll
@@ -115,11 +115,11 @@ __global__ void __launch_bounds__(Layout::kThreads)
 }
 
 void run(Call& call, const GroupGemmProblem& problem, const GroupGemmPolicy& policy) {
-  const TileGrid grid(problem, policy);
+  const Tiling tiling(problem, policy.tile_rows, policy.tile_rows, kGroupTileWeightRows);
   with_half_type(problem.dtype, [&](auto element) {
     with_constant<32, 64, 128>(policy.tile_rows, [&](auto rows) {
-      launch(call, multiply_groups<decltype(element), decltype(rows)::value>, grid.blocks(problem),
-             policy, problem, grid);
+      launch(call, multiply_groups<decltype(element), decltype(rows)::value>,
+             tiling.most_tiles(problem), policy, problem, tiling);
     });
   });
 }

@@ -6,104 +6,102 @@
 
 namespace hotops::gpu {
 
-// An expert's rows. Strips are runs of a tile's height, numbered through all the experts.
-struct ExpertRows {
-  int expert = 0;
+// Some rows of one expert, times one run of its columns.
+struct GroupTile {
+  int expert = -1;  // past the last tile
   int first_row = 0;
   int rows = 0;
-  int first_strip = 0;
+  int column_tile = 0;
+
+  HOTOPS_DEVICE explicit operator bool() const { return expert >= 0; }
 };
 
-// Calls visit(ExpertRows) for each expert, in one lane or another. The whole group must call it.
-// Returns the number of strips.
-template <class Visit>
-HOTOPS_DEVICE int for_each_expert(const GroupGemmProblem& p, int tile_rows, Visit visit) {
-  const int share = ceil_div(p.experts, kGroupLanes);
-  const int first = lane_index() * share;
-  const int end = lesser(first + share, p.experts);
-  const auto walk = [&](int row, int strip, auto body) {
-    for (int expert = first; expert < end; ++expert) {
-      const int rows =
-          static_cast<int>(lesser(greater(p.expert_sizes.integer(expert), 0), p.rows - row));
-      body(ExpertRows{expert, row, rows, strip});
-      row += rows;
-      if (rows > 0) strip += (rows - 1) / tile_rows + 1;
-    }
-    return ExpertRows{end, row, 0, strip};
-  };
-  const auto skip = [](const ExpertRows&) {};
-
-  // A running sum that stops at p.rows, and so cannot overflow.
-  int end_row = walk(0, 0, skip).first_row;
-#pragma unroll
-  for (int step = 1; step < kGroupLanes; step *= 2) {
-    const int below = shuffle(end_row, greater(lane_index() - step, 0));
-    if (lane_index() >= step) end_row += lesser(below, static_cast<int>(p.rows) - end_row);
-  }
-  const int rows_below = shuffle(end_row, greater(lane_index() - 1, 0));
-  const int first_row = lane_index() == 0 ? 0 : rows_below;
-  const int strips = walk(first_row, 0, skip).first_strip;
-  const int end_strip = running_sum(strips);
-  walk(first_row, end_strip - strips, visit);
-  return shuffle(end_strip, kGroupLanes - 1);
-}
-
-struct TilePlace {
-  int strip;  // within its expert
-  int column_tile;
-};
-
-// An expert's tiles go down bands of strips, so that blocks which run together share both operands
-// in L2.
-template <class Index>
-HOTOPS_DEVICE TilePlace place_in_expert(Index tile, int strips, int column_tiles) {
-  constexpr int kBandStrips = 16;
-  const int first = static_cast<int>(tile / column_tiles) / kBandStrips * kBandStrips;
-  const int height = lesser(kBandStrips, strips - first);
-  const Index in_band = tile - Index{first} * column_tiles;
-  return {first + static_cast<int>(in_band % height), static_cast<int>(in_band / height)};
-}
-
-struct GroupTile {
-  int expert;
-  int first_row;
-  int rows;  // that are live; 0 in a block that has no work
-  int64_t first_column;
-};
-
-// One block a tile, and enough of them for any sizes.
-struct TileGrid {
+// An expert's rows are cut into as few strips as fit a tile, as evenly as whole granules allow.
+struct Tiling {
   int tile_rows;
+  int granule;
   int tile_columns;  // of the result
   int64_t column_tiles;
 
-  TileGrid(const GroupGemmShape& shape, const GroupGemmPolicy& policy)
-      : tile_rows(policy.tile_rows),
-        tile_columns(kGroupTileWeightRows / (shape.gated ? 2 : 1)),
+  Tiling(const GroupGemmShape& shape, int tile_rows, int granule, int weight_rows)
+      : tile_rows(tile_rows),
+        granule(granule),
+        tile_columns(shape.gated ? weight_rows / 2 : weight_rows),
         column_tiles(ceil_div(shape.columns, tile_columns)) {}
 
-  int64_t blocks(const GroupGemmShape& shape) const {
+  // Whatever the experts' sizes are.
+  int64_t most_tiles(const GroupGemmShape& shape) const {
     return lesser(shape.rows, shape.rows / tile_rows + shape.experts) * column_tiles;
   }
+};
 
-  HOTOPS_DEVICE GroupTile find(const GroupGemmProblem& p) const {
-    const int block = static_cast<int>(blockIdx.x);
-    const int across = static_cast<int>(column_tiles);
-    const int strip = block / across;
-    ExpertRows own;
-    for_each_expert(p, tile_rows, [&](const ExpertRows& e) {
-      if (strip >= e.first_strip && int64_t{strip - e.first_strip} * tile_rows < e.rows) own = e;
-    });
-    // At most one lane has found it.
-    own = {lane_sum(own.expert), lane_sum(own.first_row), lane_sum(own.rows),
-           lane_sum(own.first_strip)};
-    if (own.rows == 0) return {};
-    const TilePlace place =
-        place_in_expert(block - own.first_strip * across, (own.rows - 1) / tile_rows + 1, across);
-    const int skipped = place.strip * tile_rows;
-    return {own.expert, own.first_row + skipped, lesser(own.rows - skipped, tile_rows),
-            int64_t{place.column_tile} * tile_columns};
+// Finds tiles by number, which may only rise. A whole group works on it, a lane on each expert.
+class TileFinder {
+ public:
+  HOTOPS_DEVICE TileFinder(const GroupGemmProblem& problem, const Tiling& tiling)
+      : p_(problem), tiling_(tiling) {}
+
+  HOTOPS_DEVICE GroupTile find(uint32_t number) {
+    const auto across = static_cast<uint32_t>(tiling_.column_tiles);
+    const auto strip = static_cast<int>(number / across);
+    while (strip >= shuffle(end_strip_, kLastLane)) {
+      if (next_expert_ >= p_.experts) return {};
+      read_experts();
+    }
+    const auto lane = static_cast<int>(group_max(strip >= end_strip_ ? lane_index() + 1U : 0U));
+    const int rows = shuffle(rows_, lane);
+    const int strips = parts(rows, tiling_.tile_rows);
+    const uint32_t place = number - (shuffle(end_strip_, lane) - strips) * across;
+
+    // Tiles go down bands of strips, so that blocks which run together share both operands in L2.
+    const int band = round_up(parts(strips, parts(strips, kMostBandStrips)), 2);
+    const int top = static_cast<int>(place / across) / band * band;
+    const uint32_t height = lesser(band, strips - top);
+    const uint32_t in_band = place - top * across;
+    const int own = top + static_cast<int>(in_band % height);
+
+    const int granules = parts(rows, tiling_.granule);
+    const int share = granules / strips;
+    const int spare = granules % strips;
+    const int skipped = (own * share + lesser(own, spare)) * tiling_.granule;
+    return {next_expert_ - kGroupLanes + lane, shuffle(end_row_, lane) - rows + skipped,
+            lesser((share + (own < spare)) * tiling_.granule, rows - skipped),
+            static_cast<int>(in_band / height)};
   }
+
+ private:
+  static constexpr int kLastLane = kGroupLanes - 1;
+  static constexpr int kMostBandStrips = 16;
+
+  HOTOPS_DEVICE static int parts(uint32_t whole, uint32_t part) {
+    return static_cast<int>(ceil_div(whole, part));
+  }
+
+  HOTOPS_DEVICE void read_experts() {
+    const int expert = next_expert_ + lane_index();
+    const int first_row = shuffle(end_row_, kLastLane);
+    const int room = static_cast<int>(p_.rows) - first_row;
+    const int64_t size = expert < p_.experts ? p_.expert_sizes.integer(expert) : 0;
+    // A running sum that stops at the last row, and so cannot overflow.
+    auto sum = static_cast<int>(lesser(greater(size, 0), room));
+#pragma unroll
+    for (int step = 1; step < kGroupLanes; step *= 2) {
+      const int below = shuffle(sum, greater(lane_index() - step, 0));
+      if (lane_index() >= step) sum += lesser(below, room - sum);
+    }
+    const int below = shuffle(sum, greater(lane_index() - 1, 0));
+    rows_ = lane_index() == 0 ? sum : sum - below;
+    end_row_ = first_row + sum;
+    end_strip_ = shuffle(end_strip_, kLastLane) + running_sum(parts(rows_, tiling_.tile_rows));
+    next_expert_ += kGroupLanes;
+  }
+
+  const GroupGemmProblem& p_;
+  const Tiling& tiling_;
+  int next_expert_ = 0;
+  int rows_ = 0;
+  int end_row_ = 0;
+  int end_strip_ = 0;
 };
 
 // A live row of the input.

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "core/kernel.h"
-#include "core/row_policy.h"
 #include "hotops/moe.h"
 #include "ops/moe/group_gemm_policy.h"
 #include "ops/moe/routing_policy.h"
@@ -50,11 +49,9 @@ struct GroupGemmProblem : GroupGemmShape {
 };
 
 // out = residual + sigmoid(shared_logits) * shared + scale * sum of weights * y, in the order of k.
-// `rows` is the tokens.
-struct CombineProblem : RowShape {
+struct CombineProblem : CombineShape {
   View<1> out, y;  // then dense
   int64_t y_rows = 0;
-  int topk = 0;
   View<2> weights;     // any floating dtype
   View<1> src_dst;     // a pair's row of y; one outside y adds nothing
   LocalIds expert_of;  // GPU only, in place of src_dst: pair i is row i, if its expert is local
@@ -65,7 +62,7 @@ struct CombineProblem : RowShape {
 extern Kernel<TopkProblem, TopkPolicy> topk_kernel;
 extern Kernel<SortProblem, SortPolicy> sort_kernel;
 extern Kernel<GroupGemmProblem, GroupGemmPolicy> group_gemm_kernel;
-extern Kernel<CombineProblem, RowPolicy> combine_kernel;
+extern Kernel<CombineProblem, CombinePolicy> combine_kernel;
 
 // Each builds its step's problem from arguments that are checked already.
 TopkProblem topk_problem(const Routing& out, const Tensor& logits, bool renormalize);

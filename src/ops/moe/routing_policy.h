@@ -1,7 +1,7 @@
-// Choosing experts, and sorting tokens by them.
+// Choosing experts, sorting tokens by them, and combining their results.
 #pragma once
 
-#include "core/policy.h"
+#include "core/row_policy.h"
 
 namespace hotops {
 
@@ -49,10 +49,35 @@ struct SortPolicy : Policy {
 };
 
 inline std::vector<SortPolicy> candidates(const Hardware& hardware, const SortShape& shape) {
-  const int shared_bytes = (2 * (shape.experts + 1) + SortPolicy::kThreads) * 4;
+  const int shared_bytes = (2 * shape.experts + 1) * 4;
   const Policy launch{GpuTier::portable, SortPolicy::kThreads, 255, shared_bytes,
                       "a counting sort"};
   return {{launch, hardware.sms}, {launch, ceil_div(hardware.sms, 2)}};
+}
+
+// `rows` is the tokens.
+struct CombineShape : RowShape {
+  int topk = 0;
+
+  std::string describe() const { return RowShape::describe() + " " + fields("topk", topk); }
+};
+
+struct CombinePolicy : Policy {
+  static constexpr int kThreads = 128;
+  static constexpr int kLoads = 8;  // in flight, a thread
+
+  int pack = 1;
+  int packs = 1;  // of each choice, a thread
+
+  std::string describe() const { return fields("pack", pack, "packs", packs); }
+};
+
+inline std::vector<CombinePolicy> candidates(const Hardware& hardware, const CombineShape& shape) {
+  const Policy launch{GpuTier::portable, CombinePolicy::kThreads, 255, 0,
+                      "with fewer choices, more columns keep loads in flight"};
+  const int pack = pack_length(hardware, shape.dtype, shape.aligned);
+  const int packs = shape.topk <= CombinePolicy::kLoads / 2 ? 2 : 1;
+  return {{launch, pack, packs}, {launch, pack, 3 - packs}};
 }
 
 }  // namespace hotops

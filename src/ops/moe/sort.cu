@@ -1,6 +1,5 @@
 // A stable counting sort in two kernels. Each block takes a run of pairs: first it counts them by
-// expert, then, knowing every block's counts, it places them. Pairs of other ranks' experts sort
-// into one more bucket at the end.
+// expert, then, knowing every block's counts, it places them.
 #include "gpu/launch.h"
 #include "gpu/reduce.h"
 #include "ops/moe/kernels.h"
@@ -10,73 +9,93 @@ namespace {
 
 constexpr int kThreads = SortPolicy::kThreads;
 
-HOTOPS_DEVICE int bucket_of(const SortProblem& p, int64_t pair) {
-  const int expert = p.expert_of(pair / p.topk, static_cast<int>(pair % p.topk));
-  return expert < 0 ? p.experts : expert;
+// -1 if it is another rank's, or if the pair lies past the end.
+HOTOPS_DEVICE int expert_of(const SortProblem& p, int64_t pair, int64_t end) {
+  const auto index = static_cast<uint32_t>(pair);
+  return pair < end ? p.expert_of(index / p.topk, static_cast<int>(index % p.topk)) : -1;
 }
 
 __global__ void __launch_bounds__(kThreads) count_pairs(SortProblem p, int64_t run, int* counts) {
-  const int buckets = p.experts + 1;
   int* own = shared_memory<int>();
-  for (int bucket = thread_index(); bucket < buckets; bucket += kThreads) own[bucket] = 0;
+  for (int expert = thread_index(); expert < p.experts; expert += kThreads) own[expert] = 0;
   await_previous_kernel();
   block_barrier();
   const int64_t end = lesser((blockIdx.x + 1) * run, p.pairs);
   for (int64_t pair = blockIdx.x * run + thread_index(); pair < end; pair += kThreads) {
-    atomic_add(own + bucket_of(p, pair), 1);
+    const int expert = expert_of(p, pair, end);
+    if (expert >= 0) atomic_add(own + expert, 1);
   }
   block_barrier();
-  for (int bucket = thread_index(); bucket < buckets; bucket += kThreads) {
-    counts[blockIdx.x * buckets + bucket] = own[bucket];
+  for (int expert = thread_index(); expert < p.experts; expert += kThreads) {
+    counts[blockIdx.x * p.experts + expert] = own[expert];
   }
 }
 
 __global__ void __launch_bounds__(kThreads)
     place_pairs(SortProblem p, int64_t run, const int* counts) {
-  const int buckets = p.experts + 1;
-  int* batch = shared_memory<int>();  // the buckets of the pairs in hand
-  int* next_row = batch + kThreads;
-  int* totals = next_row + buckets;
+  constexpr unsigned kBatch = 32;  // loads in flight
+  int* next_row = shared_memory<int>();
+  int* totals = next_row + p.experts;
+  int& live_rows = totals[p.experts];
+  const int64_t end = lesser((blockIdx.x + 1) * run, p.pairs);
   await_previous_kernel();
+  int64_t pair = blockIdx.x * run + thread_index();
+  int next_expert = expert_of(p, pair, end);
 
-  // A bucket's rows for this block follow all lower buckets, and earlier blocks' share of it.
-  for (int bucket = thread_index(); bucket < buckets; bucket += kThreads) {
+  // An expert's rows for this block follow all lower experts, and earlier blocks' share of it.
+  for (int expert = thread_index(); expert < p.experts; expert += kThreads) {
     int total = 0;
     int earlier = 0;
-#pragma unroll 16
-    for (unsigned block = 0; block < gridDim.x; ++block) {
-      const int count = counts[block * buckets + bucket];
-      total += count;
-      earlier += block < blockIdx.x ? count : 0;
+    for (unsigned first = 0; first < gridDim.x; first += kBatch) {
+#pragma unroll
+      for (unsigned block = first; block < first + kBatch; ++block) {
+        const int count = block < gridDim.x ? counts[block * p.experts + expert] : 0;
+        total += count;
+        earlier += block < blockIdx.x ? count : 0;
+      }
     }
-    next_row[bucket] = earlier;
-    totals[bucket] = total;
-    if (blockIdx.x == 0 && bucket < p.experts) p.expert_sizes[bucket] = total;
+    next_row[expert] = earlier;
+    totals[expert] = total;
+    if (blockIdx.x == 0) p.expert_sizes[expert] = total;
   }
   block_barrier();
-  for (int first = 0, lower = 0; group_index() == 0 && first < buckets; first += kGroupLanes) {
-    const int bucket = first + lane_index();
-    const int total = bucket < buckets ? totals[bucket] : 0;
-    const int through = lower + running_sum(total);
-    if (bucket < buckets) next_row[bucket] += through - total;
-    lower = shuffle(through, kGroupLanes - 1);
+  if (group_index() == 0) {
+    int lower = 0;
+    for (int first = 0; first < p.experts; first += kGroupLanes) {
+      const int expert = first + lane_index();
+      const int total = expert < p.experts ? totals[expert] : 0;
+      const int through = lower + running_sum(total);
+      if (expert < p.experts) next_row[expert] += through - total;
+      lower = shuffle(through, kGroupLanes - 1);
+    }
+    if (lane_index() == 0) live_rows = lower;
   }
 
-  const int64_t end = lesser((blockIdx.x + 1) * run, p.pairs);
-  for (int64_t first = blockIdx.x * run; first < end; first += kThreads) {
-    const int64_t pair = first + thread_index();
-    const int bucket = pair < end ? bucket_of(p, pair) : -1;
-    batch[thread_index()] = bucket;
-    block_barrier();
-    if (pair < end) {
-      int row = next_row[bucket];
-#pragma unroll 8
-      for (int other = 0; other < thread_index(); ++other) row += batch[other] == bucket ? 1 : 0;
-      p.src_dst[pair] = bucket < p.experts ? row : -1;
-      p.dst_src[row] = bucket < p.experts ? static_cast<int32_t>(pair) : -1;
+  for (; pair - thread_index() < end; pair += kThreads) {
+    const int expert = next_expert;
+    next_expert = expert_of(p, pair + kThreads, end);
+    // Groups take their rows in turn. The first lane with each expert asks for all such lanes.
+    int leader = 0;
+    int rank = 0;
+    int count = 0;
+#pragma unroll
+    for (int lane = kGroupLanes - 1; lane >= 0; --lane) {
+      if (shuffle(expert, lane) != expert) continue;
+      leader = lane;
+      rank += lane < lane_index() ? 1 : 0;
+      ++count;
     }
-    block_barrier();
-    if (pair < end) atomic_add(next_row + bucket, 1);
+    int row = 0;
+    for (int turn = 0; turn < kThreads / kGroupLanes; ++turn) {
+      block_barrier();
+      if (turn == group_index() && expert >= 0 && rank == 0)
+        row = atomic_add(next_row + expert, count);
+    }
+    row = shuffle(row, leader) + rank;
+    if (pair >= end) continue;
+    p.src_dst[pair] = expert >= 0 ? row : -1;
+    if (expert >= 0) p.dst_src[row] = static_cast<int32_t>(pair);
+    if (pair >= live_rows) p.dst_src[pair] = -1;
   }
 }
 
@@ -84,7 +103,7 @@ void run(Call& call, const SortProblem& problem, const SortPolicy& policy) {
   const int64_t pairs = greater(problem.pairs, 1);  // the sizes are written even if there are none
   const int64_t run = round_up(ceil_div(pairs, policy.most_blocks), kThreads);
   const int64_t blocks = ceil_div(pairs, run);
-  int* counts = call.scratch<int>(blocks * (problem.experts + 1));
+  int* counts = call.scratch<int>(blocks * problem.experts);
   launch(call, count_pairs, blocks, policy, problem, run, counts);
   launch(call, place_pairs, blocks, policy, problem, run, counts);
 }

@@ -9,11 +9,22 @@ namespace hotops {
 Kernel<TopkProblem, TopkPolicy> topk_kernel("topk");
 Kernel<SortProblem, SortPolicy> sort_kernel("sort");
 Kernel<GroupGemmProblem, GroupGemmPolicy> group_gemm_kernel("group_gemm");
-Kernel<CombineProblem, RowPolicy> combine_kernel("combine");
+Kernel<CombineProblem, CombinePolicy> combine_kernel("combine");
 
 namespace {
 
 constexpr int64_t kAnyNegative = std::numeric_limits<int64_t>::min();
+
+// The copy engine counts in 32 bits, and steps forward by whole packs, under 2^40 bytes.
+bool is_mappable(const Tensor& tensor) {
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    if (tensor.size(axis) < 1 || tensor.size(axis) > 1 << 30) return false;
+    const int64_t bytes = tensor.stride(axis) * size_of(tensor.dtype);
+    const bool steps_well = bytes > 0 && bytes < int64_t{1} << 40 && bytes % kPackBytes == 0;
+    if (axis < tensor.rank - 1 && !steps_well) return false;
+  }
+  return true;
+}
 
 }  // namespace
 
@@ -36,14 +47,15 @@ SortProblem sort_problem(const TokenIndex& out, const Tensor& ids, int64_t exper
 GroupGemmProblem group_gemm_problem(const Tensor& out, const Tensor& x, const Tensor& weights,
                                     const Tensor& expert_sizes) {
   const bool gated = weights.size(1) != out.size(1);
-  const GroupGemmShape shape{x.dtype,   out.size(0), static_cast<int>(weights.size(0)), out.size(1),
-                             x.size(1), gated,       in_whole_packs(out, x, weights)};
+  GroupGemmShape shape{x.dtype,   out.size(0), static_cast<int>(weights.size(0)), out.size(1),
+                       x.size(1), gated,       in_whole_packs(out, x, weights)};
+  shape.mappable = is_mappable(weights);
   return {shape, out, x, weights, expert_sizes};
 }
 
 CombineProblem combine_problem(const Tensor& out, const Tensor& y, const Tensor& weights) {
   const RowShape shape{out.dtype, out.size(0), out.size(1), in_whole_packs(out, y)};
-  return {shape, out, y, y.size(0), static_cast<int>(weights.size(1)), weights};
+  return {{shape, static_cast<int>(weights.size(1))}, out, y, y.size(0), weights};
 }
 
 void check_expert_count(const Call& call, const char* name, int64_t experts) {
