@@ -65,4 +65,9 @@ HOTOPS_DEVICE float fast_exp2(float x) {
   return x;
 }
 
+HOTOPS_DEVICE float fast_inverse(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 }  // namespace hotops::gpu

@@ -38,12 +38,11 @@ AttentionPolicy sm80_attention(const Hardware& hardware, const PrefillShape& sha
 }
 
 AttentionPolicy sm90_attention(const Hardware& hardware, const PrefillShape& shape) {
-  const int columns = padded_head_size(shape.head_size);
-  const char* why = "TMA reads the pages, and two warpgroups take turns on the tensor cores";
-  return tiled(
-      hardware, shape,
-      {GpuTier::sm90, Sm90Attention::kThreads, 168, Sm90Attention::shared_bytes(columns), why},
-      Sm90Attention::kRows, Sm90Attention::keys(columns));
+  const auto tile = Sm90Attention::of(padded_head_size(shape.head_size));
+  const char* why = "TMA reads the pages, and warpgroups take turns on the tensor cores";
+  const Policy launch{GpuTier::sm90, tile.threads(), tile.mean_registers(), tile.shared_bytes(),
+                      why};
+  return tiled(hardware, shape, launch, tile.rows(), tile.keys);
 }
 
 }  // namespace

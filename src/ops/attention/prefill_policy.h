@@ -16,19 +16,31 @@ struct Sm80Attention {
 };
 
 struct Sm90Attention {
-  static constexpr int kConsumers = 2;  // warpgroups
-  static constexpr int kThreads = (1 + kConsumers) * 128;
   static constexpr int kConsumerRows = 64;
-  static constexpr int kRows = kConsumers * kConsumerRows;
-  static constexpr int kStages = 2;
   static constexpr int kBoxKeys = 16;  // what one copy moves, if they lie in one page
 
-  // A step takes as many as fit the registers and shared memory.
-  static constexpr int keys(int columns) { return columns == 256 ? 80 : 128; }
+  int columns;
+  int consumers;  // warpgroups
+  int keys;       // a step
+  int stages;
 
-  static constexpr int shared_bytes(int columns) {
+  // The smallest heads have so few products that it takes two warpgroups' to cover one's softmax.
+  // A step has as many keys as the registers and shared memory allow.
+  static constexpr Sm90Attention of(int columns) {
+    if (columns == 64) return {columns, 3, 128, 3};
+    return {columns, 2, columns == 128 ? 128 : 80, 2};
+  }
+
+  constexpr int threads() const { return (1 + consumers) * 128; }
+  constexpr int rows() const { return consumers * kConsumerRows; }
+  constexpr int producer_registers() const { return consumers == 2 ? 40 : 32; }
+  constexpr int consumer_registers() const { return consumers == 2 ? 232 : 160; }
+  constexpr int mean_registers() const {
+    return (producer_registers() + consumers * consumer_registers()) / (1 + consumers);
+  }
+  constexpr int shared_bytes() const {
     constexpr int kBookkeepingBytes = 1024;
-    return (kRows + 2 * kStages * keys(columns)) * columns * 2 + kBookkeepingBytes;
+    return (rows() + 2 * stages * keys) * columns * 2 + kBookkeepingBytes;
   }
 };
 

@@ -59,6 +59,8 @@ HOTOPS_DEVICE const T* query_row(const AnyAttention& p, const Tile& tile, int kv
   return row < tile.rows ? p.query.at<T>(at.token, at.head) : nullptr;
 }
 
+HOTOPS_DEVICE float fast_sigmoid(float x) { return fast_inverse(1 + fast_exp2(-kLog2E * x)); }
+
 // A lane's two rows of a tile.
 struct LaneRows {
   const Tile& tile;
@@ -81,7 +83,7 @@ class RunningSoftmax {
     const bool plain = p.scale > 0 && p.softcap == 0 && !p.alibi_slopes;
     const float factor = plain ? p.scale * kLog2E : kLog2E;
     const int lane_key = key + lane_index() % 4 * 2;
-    if (!plain) score(p, rows, lane_key, x);
+    if (__builtin_expect(!plain, 0)) score(p, rows, lane_key, x);
     if (masked) mask(p, rows, lane_key, x);
 
 #pragma unroll
@@ -138,7 +140,7 @@ class RunningSoftmax {
 #pragma unroll
       for (int block = 0; block < Blocks; ++block) {
 #pragma unroll
-        for (float& value : x[block]) value = 2 * sigmoid(value * exponent) - 1;  // tanh
+        for (float& value : x[block]) value = 2 * fast_sigmoid(value * exponent) - 1;  // tanh
       }
     }
 #pragma unroll
@@ -221,69 +223,72 @@ HOTOPS_DEVICE void store_piece(const AnyAttention& p, const Plan& plan, const La
 }
 
 // The four lanes of a row trade pairs, so that each reads the gate and writes in whole packs.
-template <class T, int Blocks>
-HOTOPS_DEVICE void store_row(const AnyAttention& p, const LaneRows& rows, int half, Mass mass,
+template <class T, bool Gated, int Blocks>
+HOTOPS_DEVICE void store_row(const AnyAttention& p, const LaneRows& rows, int half, float factor,
                              const float (&weighted)[Blocks][4]) {
   constexpr int kPacks = Blocks / 4;
   constexpr int kStride = 4 * kPackColumns;
   const Row row = row_of(rows.tile, rows.kv_head, rows.index(half));
   const int first = lane_index() % 4 * kPackColumns;
   const int columns = rows.index(half) < rows.tile.rows ? p.head_size - first : 0;
-  const bool gated = p.gate && mass.sum != 0;
   Pack<T> gates[kPacks];
-  if (gated) {
+  if constexpr (Gated) {
     const T* gate = p.gate.at<T>(row.token, row.head) + first;
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
-      if (i * kStride < columns) gates[i] = Pack<T>::stream(gate + i * kStride);
+      if (i * kStride < columns && factor != 0) gates[i] = Pack<T>::stream(gate + i * kStride);
     }
   }
-
-  const RowEnd end = end_row(p, row.head, mass);
-  if (p.lse && first == 0 && columns > 0) *p.lse.at<float>(row.head, row.token) = end.lse;
-  Pack<T> results[kPacks];
+  T* out = p.out.at<T>(row.token, row.head) + first;
 #pragma unroll
   for (int i = 0; i < kPacks; ++i) {
     uint32_t words[4];
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       const float* pair = &weighted[4 * i + j][2 * half];
-      words[j] = pack_pair<T>(pair[0] * end.factor, pair[1] * end.factor);
+      words[j] = pack_pair<T>(pair[0] * factor, pair[1] * factor);
     }
     transpose_quad(words);
-    results[i] = {{words[0], words[1], words[2], words[3]}};
-  }
-  if (gated) {
-#pragma unroll
-    for (int i = 0; i < kPacks; ++i) {
-      auto values = results[i].values();
+    Pack<T> result{{words[0], words[1], words[2], words[3]}};
+    if constexpr (Gated) {
+      auto values = result.values();
       const auto gate = gates[i].values();
 #pragma unroll
-      for (int j = 0; j < kPackColumns; ++j) {
-        values[j] *= sigmoid(gate[j]);
-      }
-      results[i] = Pack<T>::round(values);
+      for (int j = 0; j < kPackColumns; ++j) values[j] *= fast_sigmoid(gate[j]);
+      result = Pack<T>::round(values);
     }
-  }
-  T* out = p.out.at<T>(row.token, row.head) + first;
-#pragma unroll
-  for (int i = 0; i < kPacks; ++i) {
-    if (i * kStride < columns) results[i].store(out + i * kStride);
+    if (i * kStride < columns) result.store(out + i * kStride);
   }
 }
 
+// Each option is tested once for both rows, which leaves short prompts a run of straight code.
 template <class T, int Blocks>
 HOTOPS_DEVICE void finish_rows(const AnyAttention& p, const Plan& plan, const LaneRows& rows,
                                const RunningSoftmax& softmax, const float (&weighted)[Blocks][4]) {
-  const bool is_piece = shuffle(rows.tile.slot, 0) >= 0;
+  const Mass masses[2] = {softmax.total(0), softmax.total(1)};
+  if (__builtin_expect(shuffle(rows.tile.slot, 0) >= 0, 0)) {
+    store_piece(p, plan, rows, 0, masses[0], weighted);
+    store_piece(p, plan, rows, 1, masses[1], weighted);
+    return;
+  }
+  const auto inverse = [](float sum) { return sum == 0 ? 0 : fast_inverse(sum); };
+  float factors[2] = {inverse(masses[0].sum), inverse(masses[1].sum)};
+  if (__builtin_expect(p.sinks || p.lse, 0)) {
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const Mass mass = softmax.total(half);
-    if (is_piece) {
-      store_piece(p, plan, rows, half, mass, weighted);
-    } else {
-      store_row<T>(p, rows, half, mass, weighted);
+    for (int half = 0; half < 2; ++half) {
+      if (rows.index(half) >= rows.tile.rows) continue;
+      const Row row = row_of(rows.tile, rows.kv_head, rows.index(half));
+      const RowEnd end = end_row(p, row.head, masses[half]);
+      if (p.sinks) factors[half] = end.factor;
+      if (p.lse && lane_index() % 4 == 0) *p.lse.at<float>(row.head, row.token) = end.lse;
     }
+  }
+  if (__builtin_expect(!p.gate, 1)) {
+    store_row<T, false>(p, rows, 0, factors[0], weighted);
+    store_row<T, false>(p, rows, 1, factors[1], weighted);
+  } else {
+    store_row<T, true>(p, rows, 0, factors[0], weighted);
+    store_row<T, true>(p, rows, 1, factors[1], weighted);
   }
 }
 

@@ -1,10 +1,10 @@
 // Attention over block tables with TMA and wgmma. A block stays on its SM and takes tiles from the
 // plan, heaviest first.
 //
-// Of the producer's four warps one takes tiles and loads keys, one loads values, and two load the
-// consumers' queries. Each of two consumers has half of a tile's rows. They take turns on the
-// tensor cores, so one's softmax runs under the other's products. A turn multiplies one step's keys
-// and the step before's values, also from one tile to the next: the pipeline never drains.
+// Of the producer's four warps one takes tiles and loads keys, one loads values, and two load
+// queries. The consumers have 64 of a tile's rows each. They take turns on the tensor cores, so
+// one's softmax runs under the others' products. A turn multiplies one step's keys and the step
+// before's values, also from one tile to the next: the pipeline never drains.
 #define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // for steps of 80 keys
 
 #include "gpu/hopper_mma.h"
@@ -15,9 +15,7 @@
 namespace hotops::gpu {
 namespace {
 
-constexpr int kConsumers = Sm90Attention::kConsumers;
 constexpr int kConsumerRows = Sm90Attention::kConsumerRows;
-constexpr int kStages = Sm90Attention::kStages;
 constexpr int kBoxKeys = Sm90Attention::kBoxKeys;
 constexpr int kWarpgroupWarps = kWarpgroupThreads / kGroupLanes;
 constexpr int kQueuedJobs = 4;
@@ -57,7 +55,10 @@ struct Shared {
   using T = Element;
   static constexpr int kColumns = Columns;
   static constexpr int kPanels = Columns / kPanelColumns;
-  static constexpr int kKeys = Sm90Attention::keys(Columns);
+  static constexpr Sm90Attention kShape = Sm90Attention::of(Columns);
+  static constexpr int kConsumers = kShape.consumers;
+  static constexpr int kKeys = kShape.keys;
+  static constexpr int kStages = kShape.stages;
   using Stages = T[kStages][kPanels][kKeys][kPanelColumns];
 
   T queries[kConsumers][kPanels][kConsumerRows][kPanelColumns];
@@ -83,8 +84,8 @@ struct Shared {
 // copy engine writes zeros. A box that is partly live, or lies in two pages, goes key by key.
 template <class S>
 HOTOPS_DEVICE void load_steps(const AnyAttention& p, const Job& job, const CacheMaps& maps,
-                              typename S::Stages& stages, Handover<kStages>& handover,
-                              Ring<kStages>& ring) {
+                              typename S::Stages& stages, Handover<S::kStages>& handover,
+                              Ring<S::kStages>& ring) {
   constexpr int kBoxes = S::kKeys / kBoxKeys;
   const KeyRange keys = job.tile.keys;
   const KeyRange live = job.tile.live;
@@ -148,7 +149,7 @@ HOTOPS_DEVICE void take_jobs_and_load_keys(const AnyAttention& p, const Plan& pl
                                            const CacheMaps& maps, S& shared) {
   const int count = plan.counts->tiles * p.kv_heads;
   int index = static_cast<int>(blockIdx.x);
-  Ring<kStages> ring;
+  Ring<S::kStages> ring;
   for (Ring<kQueuedJobs> at;; at.advance()) {
     Job& job = shared.jobs[at.stage];
     shared.job_handover.await_empty(at);
@@ -172,38 +173,40 @@ HOTOPS_DEVICE void for_each_job(S& shared, Body body) {
   }
 }
 
-// A tile's rows may begin and end within a token, which no box describes, so these are plain
-// copies. They cannot start before the last job's queries are done with, so L2 fetches them first.
+// One warp loads half of each consumer's queries. A tile's rows may begin and end within a token,
+// which no box describes, so these are plain copies. They cannot start before the last job's
+// queries are done with, so L2 fetches them first.
 template <class S>
-HOTOPS_DEVICE void load_queries(const AnyAttention& p, S& shared, int consumer) {
+HOTOPS_DEVICE void load_queries(const AnyAttention& p, S& shared, int half) {
   using T = typename S::T;
-  const Panels<T> queries{shared.queries[consumer][0][0], kConsumerRows};
-  Handover<1>& handover = shared.query_handover[consumer];
-  const int first_row = consumer * kConsumerRows + lane_index();
+  const int own_row = half * kGroupLanes + lane_index();
   Ring<1> ring;
   for_each_job(shared, [&](const Job& job) {
     const auto prefetch_rows = [&](const View<2>& tensor) {
-      for (int row = first_row; row < lesser(first_row + kConsumerRows, job.tile.rows);
-           row += kGroupLanes) {
+#pragma unroll 1
+      for (int row = own_row; row < job.tile.rows; row += kConsumerRows) {
         const Row at = row_of(job.tile, job.kv_head, row);
-        for (int column = 0; column < p.head_size; column += kPanelColumns) {
-          asm volatile("prefetch.global.L2 [%0];" ::"l"(tensor.at<T>(at.token, at.head) + column));
+        const T* data = tensor.at<T>(at.token, at.head);
+#pragma unroll
+        for (int column = 0; column < S::kColumns; column += kPanelColumns) {
+          if (column < p.head_size) asm volatile("prefetch.global.L2 [%0];" ::"l"(data + column));
         }
       }
     };
     prefetch_rows(p.query);
-    const T* upper = query_row<T>(p, job.tile, job.kv_head, first_row);
-    const T* lower = query_row<T>(p, job.tile, job.kv_head, first_row + kGroupLanes);
-    handover.await_empty(ring);
-    copy_rows<S::kColumns>(p, queries, 0, kGroupLanes, upper);
-    copy_rows<S::kColumns>(p, queries, kGroupLanes, kGroupLanes, lower);
-    commit_copies();
-    await_copies<0>();
-    publish_shared_writes();
-    handover.full[0].arrive();
+#pragma unroll 1
+    for (int consumer = 0; consumer < S::kConsumers; ++consumer) {
+      const Panels<T> queries{shared.queries[consumer][0][0], kConsumerRows};
+      const T* row = query_row<T>(p, job.tile, job.kv_head, consumer * kConsumerRows + own_row);
+      shared.query_handover[consumer].await_empty(ring);
+      copy_rows<S::kColumns>(p, queries, half * kGroupLanes, kGroupLanes, row);
+      shared.query_handover[consumer].full[0].arrive_after_copies();
+    }
     ring.advance();
     if (p.gate) prefetch_rows(p.gate);
   });
+  commit_copies();
+  await_copies<0>();
 }
 
 template <class S>
@@ -238,6 +241,7 @@ class Consumer {
  private:
   using T = typename S::T;
   static constexpr int kKeys = S::kKeys;
+  static constexpr int kConsumers = S::kConsumers;
 
   HOTOPS_DEVICE void await_turn() { team_barrier(1 + index_, 2 * kWarpgroupThreads); }
   HOTOPS_DEVICE void pass_turn() {
@@ -258,6 +262,7 @@ class Consumer {
     clear_ = {shuffle(tile.clear.begin, 0), shuffle(tile.clear.end, 0)};
     softmax_ = {};
     shared_.query_handover[index_].await_full({0, job_.stage % 2});
+    publish_shared_writes();
     return true;
   }
 
@@ -340,8 +345,8 @@ class Consumer {
   S& shared_;
   const int index_;
   Ring<kQueuedJobs> job_;
-  Ring<kStages> key_ring_;
-  Ring<kStages> value_ring_;
+  Ring<S::kStages> key_ring_;
+  Ring<S::kStages> value_ring_;
   int key_ = 0;  // the next step's first
   int end_ = 0;
   KeyRange clear_{};
@@ -356,17 +361,17 @@ class Consumer {
 };
 
 template <class S>
-__global__ void __launch_bounds__(Sm90Attention::kThreads, 1)
+__global__ void __launch_bounds__(S::kShape.threads(), 1)
     attend_tiles(const __grid_constant__ AnyAttention p, const __grid_constant__ Plan plan,
                  const __grid_constant__ CacheMaps key_maps,
                  const __grid_constant__ CacheMaps value_maps) {
-  static_assert(sizeof(S) <= Sm90Attention::shared_bytes(S::kColumns));
-  constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
+  static_assert(sizeof(S) <= S::kShape.shared_bytes());
+  constexpr int kConsumerWarps = S::kConsumers * kWarpgroupWarps;
   S& shared = shared_storage<S>();
   if (thread_index() == 0) {
     prefetch_map(key_maps.boxes);
     prefetch_map(value_maps.boxes);
-    for (auto& handover : shared.query_handover) handover.init(kGroupLanes, kWarpgroupWarps);
+    for (auto& handover : shared.query_handover) handover.init(kConsumerRows, kWarpgroupWarps);
     shared.key_handover.init(1, kConsumerWarps);
     shared.value_handover.init(1, kConsumerWarps);
     shared.job_handover.init(1, kConsumerWarps + kWarpgroupWarps - 1);
@@ -377,12 +382,12 @@ __global__ void __launch_bounds__(Sm90Attention::kThreads, 1)
 
   const int warpgroup = warpgroup_index();
   if (warpgroup == 0) {
-    shrink_registers<40>();
+    shrink_registers<S::kShape.producer_registers()>();
     const int warp = shuffle(group_index(), 0);
     if (warp == 0) {
       take_jobs_and_load_keys(p, plan, key_maps, shared);
     } else if (warp == 1) {
-      Ring<kStages> ring;
+      Ring<S::kStages> ring;
       for_each_job(shared, [&](const Job& job) {
         load_steps<S>(p, job, value_maps, shared.values, shared.value_handover, ring);
       });
@@ -390,7 +395,7 @@ __global__ void __launch_bounds__(Sm90Attention::kThreads, 1)
       load_queries(p, shared, warp - 2);
     }
   } else {
-    grow_registers<232>();
+    grow_registers<S::kShape.consumer_registers()>();
     Consumer<S>(p, shared, warpgroup - 1).run(plan);
   }
 }

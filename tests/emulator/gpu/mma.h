@@ -35,5 +35,6 @@ void await_copies() {
 }
 
 inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
+inline float fast_inverse(float x) { return 1 / x; }
 
 }  // namespace hotops::gpu

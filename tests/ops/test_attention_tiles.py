@@ -1,0 +1,74 @@
+"""The edges of the tiles, steps and pieces into which GPU kernels cut a packed batch."""
+
+import pytest
+import torch
+from torch import bfloat16, float16
+
+from harness import calls, check
+
+large = pytest.mark.large
+head_sizes = pytest.mark.parametrize("head_size", [64, 128, 256])
+
+
+@large
+@head_sizes
+def test_rows_and_keys_around_a_tile(target, head_size):
+    lengths = [79, 80, 81, 128, 129, 192, 193]
+    check(target, calls.attention(float16, lengths, lengths, (1, 1), head_size), by_row=True)
+
+
+def test_a_token_of_more_heads_than_a_tile_has_rows(target):
+    check(target, calls.attention(float16, [20], [2], (200, 1)), by_row=True)
+
+
+@pytest.mark.parametrize("block_size", [16, 24, 70])
+@pytest.mark.parametrize("window_left", [3, 100])
+def test_a_page_may_be_dead_up_to_the_window(target, block_size, window_left):
+    call = calls.attention(bfloat16, [200], [9], (2, 1), 128, block_size, window_left=window_left)
+    dead = torch.arange(200 - 9 - window_left)
+    slots = call["block_tables"][0, dead // block_size], dead % block_size
+    call["key_cache"][slots] = call["value_cache"][slots] = torch.nan
+    check(target, call, by_row=True)
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.2])
+def test_a_scale_that_is_not_positive(target, scale):
+    check(target, calls.attention(float16, [150], [20], scale=scale, return_lse=True), by_row=True)
+
+
+@pytest.mark.parametrize("growth", [1 / 64, 1 / 8])
+def test_scores_that_keep_growing(target, growth):
+    call = calls.attention(float16, [400], [3], (2, 1), scale=1.0, return_lse=True)
+    at = torch.arange(400)
+    call["query"].zero_()[..., 0] = growth
+    call["key_cache"][call["block_tables"][0, at // 16], at % 16, 0, 0] = at.half()
+    check(target, call, by_row=True)
+
+
+PIECE_OPTIONS = {
+    "plain": {},
+    "all": {"extras": ["alibi_slopes", "sinks", "gate"], "softcap": 5.0, "window_left": 600},
+    "not causal": {"causal": False, "window_right": 2},
+}
+
+
+@pytest.mark.parametrize("options", PIECE_OPTIONS)
+def test_contexts_cut_into_pieces(target, options):
+    lengths, new = [511, 512, 9, 800], [1, 2, 9, 5]
+    call = calls.attention(float16, lengths, new, (2, 1), 72, **PIECE_OPTIONS[options])
+    check(target, call.replace(return_lse=True), by_row=True)
+
+
+@large
+@head_sizes
+def test_a_prompt_a_chunk_and_decodes_together(target, head_size):
+    lengths, new = [300, 2200, 3000, 40, 0], [300, 70, 1, 1, 0]
+    call = calls.attention(bfloat16, lengths, new, (6, 2), head_size, extras=["gate"])
+    check(target, call, by_row=True)
+
+
+@large
+def test_more_tiles_than_blocks_or_planning_threads(target):
+    lengths = [1 + 37 * s % 23 for s in range(530)]
+    new = [min(s % 3, length) for s, length in enumerate(lengths)]
+    check(target, calls.attention(float16, lengths, new, (2, 2)), by_row=True)
