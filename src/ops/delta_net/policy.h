@@ -25,7 +25,7 @@ struct ConvShape {
 
 struct ConvPolicy : Policy {
   static constexpr int kThreads = 128;
-  static constexpr int kResidentBlocks = 3;
+  static constexpr int kResidentBlocks = 4;
   static constexpr int kPackedTaps = 4;  // with more, a pack's window outgrows the registers
 
   int pack = 1;
@@ -40,7 +40,7 @@ inline std::vector<ConvPolicy> candidates(const Hardware& hardware, const ConvSh
   std::vector<ConvPolicy> policies;
   for (const int tokens : {64, 32, 16, 8}) {
     const char* why = "a sliding window in registers";
-    policies.push_back({{GpuTier::portable, ConvPolicy::kThreads, 168, 0, why}, pack, tokens});
+    policies.push_back({{GpuTier::portable, ConvPolicy::kThreads, 128, 0, why}, pack, tokens});
   }
   // Long tiles spread the cost of the weights; the longest that still fills the card comes first.
   const int64_t threads = hardware.sms * ConvPolicy::kResidentBlocks * ConvPolicy::kThreads;

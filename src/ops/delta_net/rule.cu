@@ -11,22 +11,102 @@ using Quad = Pack<float>;
 constexpr int kRows = TokenRule::kHeldRows;
 constexpr int kQuads = TokenRule::kHeldColumns / Quad::kLength;
 
-// A group of lanes copies q or k as floats, padded with zeros.
-template <class T>
-HOTOPS_DEVICE void stage_vector(float* to, int width, const T* from, const DeltaRuleProblem& p,
-                                float scale) {
-  constexpr int kHeld = kMaxDeltaHeadSize / kGroupLanes;
-  Floats<kHeld> x;
+using Columns = Quad::Values[kQuads];  // a lane's part of a row
+
+HOTOPS_DEVICE int column_of(int quad, int lanes) {
+  return (quad * lanes + (thread_index() & (lanes - 1))) * Quad::kLength;
+}
+
+HOTOPS_DEVICE float partial_dot(const Columns& x, const Columns& y) {
+  float sums[2] = {};
 #pragma unroll
-  for (int i = 0; i < kHeld; ++i) {
-    const int column = i * kGroupLanes + lane_index();
-    x[i] = column < p.key_size ? to_float(from[column]) : 0;
+  for (int i = 0; i < kQuads; ++i) sums[i % 2] = dot(x[i], y[i], sums[i % 2]);
+  return sums[0] + sums[1];
+}
+
+// Several sums over each run of `lanes` lanes, in the time of one.
+template <int N>
+HOTOPS_DEVICE void add_across(float (&sums)[N], int lanes) {
+  for (int mask = lanes / 2; mask > 0; mask /= 2) {
+#pragma unroll
+    for (float& sum : sums) sum += shuffle_xor(sum, mask);
   }
-  if (p.l2norm) scale /= sqrtf(lane_sum(dot(x, x)) + kL2NormEps);
+}
+
+struct TokenScalars {
+  float decay, rate;
+  float overlap;  // q·k
+};
+
+// The tokens in shared memory: floats, normalised, and padded with zeros.
+struct Staged {
+  float *queries, *keys, *values;
+  TokenScalars* scalars;
+};
+
+// The lanes of a row take a token at a time.
+template <class T>
+HOTOPS_DEVICE void stage_keys(const Staged& staged, const DeltaRuleProblem& p, TokenRule shape,
+                              int64_t first, int tokens, int head) {
+  const int key_head = head / p.heads_per_key();
+  const int lanes = shape.lanes;
+  for (int base = group_index() * kGroupLanes / lanes; base < tokens;
+       base += thread_count() / lanes) {
+    const int t = lesser(base + lane_index() / lanes, tokens - 1);
+    const T* from[] = {p.q.at<T>(first + t, key_head), p.k.at<T>(first + t, key_head)};
+    T stored[2][TokenRule::kHeldColumns] = {};
 #pragma unroll
-  for (int i = 0; i < kHeld; ++i) {
-    const int column = i * kGroupLanes + lane_index();
-    if (column < width) to[column] = x[i] * scale;
+    for (int i = 0; i < TokenRule::kHeldColumns; ++i) {
+      const int column = column_of(i / Quad::kLength, lanes) + i % Quad::kLength;
+      if (column >= p.key_size) continue;
+      stored[0][i] = from[0][column];
+      stored[1][i] = from[1][column];
+    }
+    const float decay = expf(p.gates.log_decay(first + t, head));
+    const float rate = p.gates.rate(first + t, head);
+    Columns q, k;
+#pragma unroll
+    for (int i = 0; i < TokenRule::kHeldColumns; ++i) {
+      q[i / Quad::kLength][i % Quad::kLength] = to_float(stored[0][i]);
+      k[i / Quad::kLength][i % Quad::kLength] = to_float(stored[1][i]);
+    }
+    float sums[] = {partial_dot(q, q), partial_dot(k, k), partial_dot(q, k)};
+    add_across(sums, lanes);
+    if (base + lane_index() / lanes >= tokens) continue;
+
+    const float query_scale = p.l2norm ? p.scale / sqrtf(sums[0] + kL2NormEps) : p.scale;
+    const float key_scale = p.l2norm ? 1 / sqrtf(sums[1] + kL2NormEps) : 1;
+    if (column_of(0, lanes) == 0)
+      staged.scalars[t] = {decay, rate, sums[2] * query_scale * key_scale};
+#pragma unroll
+    for (int i = 0; i < kQuads; ++i) {
+#pragma unroll
+      for (int j = 0; j < Quad::kLength; ++j) {
+        q[i][j] *= query_scale;
+        k[i][j] *= key_scale;
+      }
+      Quad::round(q[i]).store(staged.queries + t * shape.width() + column_of(i, lanes));
+      Quad::round(k[i]).store(staged.keys + t * shape.width() + column_of(i, lanes));
+    }
+  }
+}
+
+template <class T>
+HOTOPS_DEVICE void stage_values(const Staged& staged, const T* from, int64_t stride, int pitch,
+                                int tokens, int rows) {
+  constexpr int kBatch = 4;  // loads in flight
+  for (int row = lane_index(); row < pitch; row += kGroupLanes) {
+    for (int base = group_index() * kBatch; base < tokens; base += group_count() * kBatch) {
+      T stored[kBatch] = {};
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (base + i < tokens && row < rows) stored[i] = from[(base + i) * stride + row];
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (base + i < tokens) staged.values[(base + i) * pitch + row] = to_float(stored[i]);
+      }
+    }
   }
 }
 
@@ -56,18 +136,14 @@ __global__ void __launch_bounds__(TokenRule::kThreads, TokenRule::kResidentBlock
   const unsigned slabs = ceil_div(p.value_size, shape.rows());
   const int first_row = static_cast<int>(blockIdx.x % slabs) * shape.rows();
   const int head = static_cast<int>(blockIdx.x / slabs % p.value_heads);
-  const int key_head = head / p.heads_per_key();
   const int64_t sequence = blockIdx.x / slabs / p.value_heads;
   const int rows = lesser(shape.rows(), p.value_size - first_row);
   const int my_row = thread_index() / lanes * kRows;
-  const auto my_column = [&](int i) {
-    return (i * lanes + (thread_index() & (lanes - 1))) * Quad::kLength;
-  };
-  float* queries = shared_memory<float>();
-  float* keys = queries + chunk * shape.width();
-  float* values = keys + chunk * shape.width();
-  float* decays = values + chunk * shape.rows();
-  float* rates = decays + chunk;
+  Staged staged;
+  staged.queries = shared_memory<float>();
+  staged.keys = staged.queries + chunk * shape.width();
+  staged.values = staged.keys + chunk * shape.width();
+  staged.scalars = reinterpret_cast<TokenScalars*>(staged.values + chunk * shape.rows());
   await_previous_kernel();
 
   const int64_t begin = p.sequences.start(sequence);
@@ -82,7 +158,7 @@ __global__ void __launch_bounds__(TokenRule::kThreads, TokenRule::kResidentBlock
     return;
   }
 
-  Quad::Values state[kRows][kQuads] = {};
+  Columns state[kRows] = {};
   const auto state_row = [&](int r) {
     return p.state.at<float>(slot, head, first_row + my_row + r);
   };
@@ -91,67 +167,48 @@ __global__ void __launch_bounds__(TokenRule::kThreads, TokenRule::kResidentBlock
   for (int r = 0; r < kRows; ++r) {
 #pragma unroll
     for (int i = 0; i < kQuads; ++i) {
-      if (resumes && my_row + r < rows) state[r][i] = load_state(p, state_row(r), my_column(i));
+      if (resumes && my_row + r < rows)
+        state[r][i] = load_state(p, state_row(r), column_of(i, lanes));
     }
   }
 
   for (int64_t first = begin; first < end; first += chunk) {
     const int tokens = static_cast<int>(lesser(end - first, chunk));
     block_barrier();
-    if (thread_index() < tokens) {
-      decays[thread_index()] = expf(p.gates.log_decay(first + thread_index(), head));
-      rates[thread_index()] = p.gates.rate(first + thread_index(), head);
-    }
-    for (int i = thread_index(); i < tokens * shape.rows(); i += thread_count()) {
-      const int row = i % shape.rows();
-      const T* v = p.v.at<T>(first + i / shape.rows(), head) + first_row;
-      values[i] = row < rows ? to_float(v[row]) : 0;
-    }
-    for (int i = group_index(); i < 2 * tokens; i += group_count()) {
-      const bool is_key = i % 2 == 1;
-      const T* from =
-          is_key ? p.k.at<T>(first + i / 2, key_head) : p.q.at<T>(first + i / 2, key_head);
-      stage_vector((is_key ? keys : queries) + i / 2 * shape.width(), shape.width(), from, p,
-                   is_key ? 1 : p.scale);
-    }
+    stage_keys<T>(staged, p, shape, first, tokens, head);
+    stage_values(staged, p.v.at<T>(first, head) + first_row, p.v.stride[0], shape.rows(), tokens,
+                 rows);
     block_barrier();
 
-    for (int t = 0; t < tokens; ++t) {
-      Quad::Values q[kQuads];
-      Quad::Values k[kQuads];
+    T* out = p.out.at<T>(first, head) + first_row + my_row;
+    for (int t = 0; t < tokens; ++t, out += p.out.stride[0]) {
+      Columns q, k;
 #pragma unroll
       for (int i = 0; i < kQuads; ++i) {
-        q[i] = Quad::load(queries + t * shape.width() + my_column(i)).values();
-        k[i] = Quad::load(keys + t * shape.width() + my_column(i)).values();
+        q[i] = Quad::load(staged.queries + t * shape.width() + column_of(i, lanes)).values();
+        k[i] = Quad::load(staged.keys + t * shape.width() + column_of(i, lanes)).values();
       }
-      const float decay = decays[t];
-      const auto times = [&](const Quad::Values(&row)[kQuads], const Quad::Values(&x)[kQuads]) {
-        float sum = 0;
-#pragma unroll
-        for (int i = 0; i < kQuads; ++i) sum += dot(row[i], x[i]);
-        return lane_sum(sum, lanes);
-      };
-      float corrections[kRows];
+      const auto [decay, rate, overlap] = staged.scalars[t];
+      // The output too comes from the old state, so that one round of sums serves.
+      float sums[2 * kRows];
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
-        const float value = values[t * shape.rows() + my_row + r];
-        corrections[r] = rates[t] * (value - decay * times(state[r], k));
+        sums[2 * r] = partial_dot(state[r], k);
+        sums[2 * r + 1] = partial_dot(state[r], q);
       }
-      float results[kRows];
+      add_across(sums, lanes);
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
+        const float value = staged.values[t * shape.rows() + my_row + r];
+        const float correction = rate * (value - decay * sums[2 * r]);
 #pragma unroll
         for (int i = 0; i < kQuads; ++i) {
 #pragma unroll
           for (int j = 0; j < Quad::kLength; ++j)
-            state[r][i][j] = decay * state[r][i][j] + corrections[r] * k[i][j];
+            state[r][i][j] = decay * state[r][i][j] + correction * k[i][j];
         }
-        results[r] = times(state[r], q);
-      }
-#pragma unroll
-      for (int r = 0; r < kRows; ++r) {
-        if (my_column(0) == 0 && my_row + r < rows)
-          p.out.at<T>(first + t, head)[first_row + my_row + r] = from_float<T>(results[r]);
+        if (column_of(0, lanes) == 0 && my_row + r < rows)
+          out[r] = from_float<T>(decay * sums[2 * r + 1] + correction * overlap);
       }
     }
   }
@@ -160,7 +217,7 @@ __global__ void __launch_bounds__(TokenRule::kThreads, TokenRule::kResidentBlock
   for (int r = 0; r < kRows; ++r) {
 #pragma unroll
     for (int i = 0; i < kQuads; ++i) {
-      if (my_row + r < rows) store_state(p, state_row(r), my_column(i), state[r][i]);
+      if (my_row + r < rows) store_state(p, state_row(r), column_of(i, lanes), state[r][i]);
     }
   }
 }

@@ -29,7 +29,7 @@ struct TokenRule {
 
   HOTOPS_INLINE int width() const { return lanes * kHeldColumns; }
   HOTOPS_INLINE int rows() const { return kThreads / lanes * kHeldRows; }
-  int shared_bytes(int tokens) const { return tokens * (2 * width() + rows() + 2) * 4; }
+  int shared_bytes(int tokens) const { return tokens * (2 * width() + rows() + 3) * 4; }
 };
 
 // The sizes of the kernels that take the rule in chunks; chunk.h explains them.
