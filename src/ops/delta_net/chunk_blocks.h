@@ -126,22 +126,20 @@ HOTOPS_DEVICE void add_product(Block& sum, const Split<T>& x, const Split<T>& y)
   add_product(sum, x.high, y);
 }
 
-// Starts to copy a chunk's rows, of which `tokens` rows and `columns` columns exist, into a tile
-// that is `width` wide, a power of two. The rest becomes zeros.
-template <class T>
-HOTOPS_DEVICE void copy_tile(T* tile, int width, const T* from, int64_t stride, int tokens,
-                             int columns) {
-  constexpr int kLength = Pack<T>::kLength;
-  const int packs = width / kLength;
-  const int step = thread_count() / packs;
-  const int column = thread_index() % packs * kLength;
-  const int live_rows = column < columns ? tokens : 0;
-  int row = thread_index() / packs;
-  for (const T* source = from + row * stride + column; row < Chunks::kTokens; row += step) {
-    copy_async(tile + row * Chunks::pitch(width) + column, row < live_rows ? source : from,
-               row < live_rows);
-    source += step * stride;
-  }
+// A block of threads starts to copy a chunk's rows, of which `tokens` rows and `columns` columns
+// exist, into a tile. The rest becomes zeros.
+template <int Threads, int Width, class T>
+HOTOPS_DEVICE void copy_tile(T* tile, const T* from, int64_t stride, int tokens, int columns) {
+  constexpr int kPacks = Width / Pack<T>::kLength;
+  constexpr int kStep = Threads / kPacks;
+  const int row = static_cast<int>(threadIdx.x / kPacks);
+  const int column = static_cast<int>(threadIdx.x % kPacks) * Pack<T>::kLength;
+  const int left = column < columns ? tokens - row : 0;
+  tile += row * Chunks::pitch(Width) + column;
+  from += row * stride + column;
+#pragma unroll
+  for (int i = 0; i < Chunks::kTokens; i += kStep, from += kStep * stride)
+    copy_async(tile + i * Chunks::pitch(Width), from, i < left);
 }
 
 }  // namespace hotops::gpu

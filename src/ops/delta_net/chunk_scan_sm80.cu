@@ -9,14 +9,22 @@ namespace {
 
 constexpr int kBlocks = Chunks::kBlocks;
 
-HOTOPS_DEVICE void copy_bytes(void* to, const void* from, int bytes) {
-  for (int at = thread_index() * kPackBytes; at < bytes; at += thread_count() * kPackBytes)
-    copy_async(static_cast<char*>(to) + at, static_cast<const char*>(from) + at, true);
+constexpr int kRows = Chunks::kScanRows;
+constexpr int kThreads = kRows / kSide * kGroupLanes;
+
+template <int Bytes>
+HOTOPS_DEVICE void copy_bytes(void* to, const void* from) {
+#pragma unroll
+  for (int done = 0; done < Bytes; done += kThreads * kPackBytes) {
+    const int at = done + thread_index() * kPackBytes;
+    if (done + kThreads * kPackBytes <= Bytes || at < Bytes)
+      copy_async(static_cast<char*>(to) + at, static_cast<const char*>(from) + at, true);
+  }
 }
 
 template <class T, int Width>
-__global__ void __launch_bounds__(2 * DeltaRulePolicy::kMaxScanRows)
-    scan(DeltaRuleProblem p, const ChunkTerms<T, Width>* all_terms, int rows) {
+__global__ void __launch_bounds__(kThreads)
+    scan(DeltaRuleProblem p, const ChunkTerms<T, Width>* all_terms) {
   using Terms = ChunkTerms<T, Width>;
   constexpr int kPitch = Chunks::pitch(Width);
   constexpr int kColumnBlocks = Width / kSide;
@@ -26,8 +34,8 @@ __global__ void __launch_bounds__(2 * DeltaRulePolicy::kMaxScanRows)
   T* values = queries + Chunks::kTokens * kPitch;
   await_previous_kernel();
 
-  const Slab slab(p, rows);
-  if (slab.slot < 0) return slab.write_zeros<T>(p, rows);
+  const Slab slab(p, kRows);
+  if (slab.slot < 0) return slab.write_zeros<T>(p, kRows);
   if (slab.begin >= slab.end) return;
   const int key_head = slab.head / p.heads_per_key();
   const int my_row = slab.first_row + group_index() * kSide;
@@ -37,11 +45,12 @@ __global__ void __launch_bounds__(2 * DeltaRulePolicy::kMaxScanRows)
   const Terms* next_terms = all_terms + slab.first_terms;
   const auto fetch_inputs = [&](int64_t first) {
     const int tokens = tokens_from(first);
-    copy_tile(keys, Width, p.k.at<T>(first, key_head), p.k.stride[0], tokens, p.key_size);
-    copy_tile(queries, Width, p.q.at<T>(first, key_head), p.q.stride[0], tokens, p.key_size);
-    copy_tile(values, rows, p.v.at<T>(first, slab.head) + slab.first_row, p.v.stride[0], tokens,
-              p.value_size - slab.first_row);
-    copy_bytes(&terms.scales, &next_terms->scales, sizeof(terms.scales));
+    copy_tile<kThreads, Width>(keys, p.k.at<T>(first, key_head), p.k.stride[0], tokens, p.key_size);
+    copy_tile<kThreads, Width>(queries, p.q.at<T>(first, key_head), p.q.stride[0], tokens,
+                               p.key_size);
+    copy_tile<kThreads, kRows>(values, p.v.at<T>(first, slab.head) + slab.first_row, p.v.stride[0],
+                               tokens, p.value_size - slab.first_row);
+    copy_bytes<sizeof(Terms::scales)>(&terms.scales, &next_terms->scales);
     commit_copies();
   };
 
@@ -52,7 +61,7 @@ __global__ void __launch_bounds__(2 * DeltaRulePolicy::kMaxScanRows)
   for (int64_t first = slab.begin; first < slab.end; first += Chunks::kTokens) {
     await_copies<0>();
     block_barrier();
-    copy_bytes(terms.writes, next_terms->writes, sizeof(terms.writes) + sizeof(terms.reads));
+    copy_bytes<sizeof(Terms::writes) + sizeof(Terms::reads)>(terms.writes, next_terms->writes);
     commit_copies();
     next_terms += p.value_heads;
 
@@ -72,9 +81,9 @@ __global__ void __launch_bounds__(2 * DeltaRulePolicy::kMaxScanRows)
     Factor<T> lacking[kBlocks];
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
-      const int pitch = Chunks::pitch(rows);
-      const auto v =
-          Factor<T>::load_transposed(values + (i * pitch + group_index()) * kSide, pitch);
+      constexpr int kValuePitch = Chunks::pitch(kRows);
+      const auto v = Factor<T>::load_transposed(values + (i * kValuePitch + group_index()) * kSide,
+                                                kValuePitch);
       lacking[i] = Factor<T>::round(make_block([&](int q, int e) {
         return v.at(q, e) - recalled[i].at(q, e) * for_column(terms.scales.keys + i * kSide, q, e);
       }));
@@ -87,6 +96,8 @@ __global__ void __launch_bounds__(2 * DeltaRulePolicy::kMaxScanRows)
     block_barrier();
     if (first + Chunks::kTokens < slab.end) fetch_inputs(first + Chunks::kTokens);
 
+    T* results = p.out.at<T>(first + row_of(0), slab.head) + my_row + column_of(0);
+    const int live_rows = tokens_from(first) - row_of(0);
 #pragma unroll
     for (int j = 0; j < kBlocks; ++j) {
 #pragma unroll
@@ -101,10 +112,11 @@ __global__ void __launch_bounds__(2 * DeltaRulePolicy::kMaxScanRows)
       const auto result = Factor<T>::round(out[j]);
 #pragma unroll
       for (int q = 0; q < 4; ++q) {
-        const int token = j * kSide + row_of(q);
-        if (token >= tokens_from(first) || my_row + column_of(q) >= p.value_size) continue;
-        T* pair = p.out.at<T>(first + token, slab.head) + my_row + column_of(q);
-        *reinterpret_cast<uint32_t*>(pair) = result.quarters[q];
+        const int down = j * kSide + q % 2 * 8;
+        const int across = q / 2 * 8;
+        T* pair = results + down * p.out.stride[0] + across;
+        if (down < live_rows && my_row + across < p.value_size)
+          *reinterpret_cast<uint32_t*>(pair) = result.quarters[q];
       }
     }
   }
@@ -116,8 +128,8 @@ void run(Call& call, const DeltaRuleProblem& problem, const DeltaRulePolicy& pol
   with_chunk_types(problem, [&](auto element, auto width) {
     using T = decltype(element);
     constexpr int kWidth = decltype(width)::value;
-    launch(call, scan<T, kWidth>, Slab::count(problem, policy.rows), policy, problem,
-           static_cast<const ChunkTerms<T, kWidth>*>(terms), policy.rows);
+    launch(call, scan<T, kWidth>, Slab::count(problem, kRows), policy, problem,
+           static_cast<const ChunkTerms<T, kWidth>*>(terms));
   });
 }
 

@@ -1,8 +1,6 @@
-// The scan of chunk.h with wgmma. Each consumer warpgroup carries 64 rows of the state, and one
-// warp feeds them through the copy engine. Results take the place of the values they came from.
-//
-// Two of a chunk's four products wait for each other (S k, then the next S). The two that make the
-// output fill the gaps in which the consumer works on registers.
+// The scan of chunk.h with wgmma. Each consumer warpgroup carries 64 rows of the state. One more
+// warp feeds them through the copy engine, and three carry off the results, which consumers leave
+// in the place of the values.
 #include "gpu/hopper_mma.h"
 #include "gpu/hopper_tensor_map.h"
 #include "ops/delta_net/chunk.h"
@@ -15,12 +13,13 @@ constexpr int kBlocks = Chunks::kBlocks;
 constexpr int kWidth = HopperScan::kWidth;
 constexpr int kStages = HopperScan::kStages;
 constexpr int kTileColumns = kTileRowBytes / 2;
+constexpr int kWriters = kWarpgroupThreads - kGroupLanes;
 constexpr int kWarpsPerConsumer = kWarpgroupThreads / kGroupLanes;
 
 using Tile = char[kTokens * kTileRowBytes];
 
 struct Maps {
-  CUtensorMap q, k, v, out;
+  CUtensorMap q, k, v;
 };
 
 template <class T, int Consumers>
@@ -28,8 +27,9 @@ struct Storage {
   using Terms = ChunkTerms<T, kWidth>;
 
   struct alignas(1024) Stage {
-    Tile keys[kWidth / kTileColumns];
-    Tile queries[kWidth / kTileColumns];
+    struct {
+      Tile keys, queries;  // one operand, as the state meets both at once
+    } probes[kWidth / kTileColumns];
     Tile values[Consumers];
     typename Terms::Scales scales;
     decltype(Terms::writes) writes;
@@ -37,73 +37,97 @@ struct Storage {
   } stages[kStages];
 
   // Keys and queries are finished with early, so they have barriers of their own.
-  Barrier keys_full[kStages], keys_free[kStages], rest_full[kStages], results_ready[kStages];
+  Barrier keys_full[kStages], keys_free[kStages];
+  Barrier rest_full[kStages], results_ready[kStages], rest_free[kStages];
 };
 
+// One thread.
 template <class T, int Consumers>
 HOTOPS_DEVICE void produce(Storage<T, Consumers>& shared, const DeltaRuleProblem& p,
                            const Maps& maps, const Slab& slab, const ChunkTerms<T, kWidth>* terms) {
   const int key_head = slab.head / p.heads_per_key();
-  const int begin = static_cast<int>(slab.begin);
-  const int end = static_cast<int>(slab.end);
-  const bool leads = elect_one();
-
-  // A stage gives up the chunk at `leaving` and takes the one at `arriving`, where these exist.
   Ring<kStages> ring;
-  for (int arriving = begin; arriving - kStages * kTokens < end; arriving += kTokens) {
-    const int leaving = arriving - kStages * kTokens;
-    const bool loads = leads && arriving < end;
+  for (int first = static_cast<int>(slab.begin); first < slab.end; first += kTokens) {
     auto& stage = shared.stages[ring.stage];
-
+    Barrier& keys_full = shared.keys_full[ring.stage];
     shared.keys_free[ring.stage].wait(ring.parity ^ 1);
-    if (loads) {
-      Barrier& full = shared.keys_full[ring.stage];
-      full.arrive_expecting(sizeof(stage.keys) + sizeof(stage.queries));
-      for (int i = 0; i < kWidth / kTileColumns; ++i) {
-        load_box(stage.keys[i], maps.k, full, i * kTileColumns, key_head, arriving);
-        load_box(stage.queries[i], maps.q, full, i * kTileColumns, key_head, arriving);
-      }
+    keys_full.arrive_expecting(sizeof(stage.probes));
+    for (int i = 0; i < kWidth / kTileColumns; ++i) {
+      load_box(stage.probes[i].keys, maps.k, keys_full, i * kTileColumns, key_head, first);
+      load_box(stage.probes[i].queries, maps.q, keys_full, i * kTileColumns, key_head, first);
     }
 
-    shared.results_ready[ring.stage].wait(ring.parity ^ 1);
-    if (leaving + kTokens > end && leaving >= begin) {
-      // A box would reach into the next sequence.
-      constexpr int kPacks = kTileRowBytes / kPackBytes;
-      const int pack = lane_index() % (Consumers * kPacks);
-      const int column = slab.first_row + pack * Pack<T>::kLength;
-      const int tokens = column < p.value_size ? end - leaving : 0;
-      for (int t = lane_index() / (Consumers * kPacks); t < tokens;
-           t += kGroupLanes / (Consumers * kPacks)) {
-        const char* from = stage.values[pack / kPacks] + swizzled_offset(t, pack % kPacks);
-        Pack<T>::load(reinterpret_cast<const T*>(from))
-            .store(p.out.at<T>(leaving + t, slab.head) + column);
-      }
-    } else if (leads && leaving >= begin) {
-      for (int i = 0; i < Consumers; ++i)
-        store_box(maps.out, stage.values[i], slab.first_row + i * kTileColumns, slab.head, leaving);
-      commit_stores();
+    Barrier& rest_full = shared.rest_full[ring.stage];
+    shared.rest_free[ring.stage].wait(ring.parity ^ 1);
+    publish_shared_writes();  // the results, which the copy engine now overwrites
+    rest_full.arrive_expecting(sizeof(stage.values) + sizeof(*terms));
+    for (int i = 0; i < Consumers; ++i) {
+      load_box<Eviction::EVICT_FIRST>(stage.values[i], maps.v, rest_full,
+                                      slab.first_row + i * kTileColumns, slab.head, first);
     }
-
-    if (loads) {
-      Barrier& full = shared.rest_full[ring.stage];
-      full.arrive_expecting(sizeof(stage.values) + sizeof(*terms));
-      load_bytes(&stage.scales, terms, sizeof(stage.scales) + sizeof(stage.writes), full);
-      for (int j = 0; j < kBlocks; ++j) {
-        load_bytes(stage.reads[j][j], terms->reads[terms->read_index(j, j)],
-                   (kBlocks - j) * sizeof(terms->reads[0]), full);
-      }
-      await_stores<0>();
-      for (int i = 0; i < Consumers; ++i) {
-        load_box(stage.values[i], maps.v, full, slab.first_row + i * kTileColumns, slab.head,
-                 arriving);
-      }
+    load_bytes(&stage.scales, terms, sizeof(stage.scales) + sizeof(stage.writes), rest_full);
+    for (int j = 0; j < kBlocks; ++j) {
+      load_bytes(stage.reads[j][j], terms->reads[terms->read_index(j, j)],
+                 (kBlocks - j) * sizeof(terms->reads[0]), rest_full);
     }
     terms += p.value_heads;
     ring.advance();
-    __syncwarp();
   }
-  await_stores<0>();
 }
+
+// Not through the copy engine, whose last box would reach into the next sequence.
+template <class T, int Consumers>
+HOTOPS_DEVICE void write_results(Storage<T, Consumers>& shared, const DeltaRuleProblem& p,
+                                 const Slab& slab, int writer) {
+  constexpr int kTilePacks = kTileRowBytes / kPackBytes;
+  constexpr int kRowPacks = Consumers * kTilePacks;
+  constexpr int kStep = kWriters / kRowPacks;
+  constexpr int kBatch = 6;  // loads in flight
+  const int pack = writer % kRowPacks;
+  const int column = slab.first_row + pack * Pack<T>::kLength;
+  Ring<kStages> ring;
+  for (int64_t first = slab.begin; first < slab.end; first += kTokens) {
+    const char* tile = shared.stages[ring.stage].values[pack / kTilePacks];
+    const int tokens =
+        column < p.value_size ? static_cast<int>(lesser(slab.end - first, kTokens)) : 0;
+    T* out = p.out.at<T>(first + writer / kRowPacks, slab.head) + column;
+    shared.results_ready[ring.stage].wait(ring.parity);
+    for (int token = writer / kRowPacks; token < tokens; token += kBatch * kStep) {
+      Pack<T> results[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int offset =
+            swizzled_offset(lesser(token + i * kStep, kTokens - 1), pack % kTilePacks);
+        results[i] = Pack<T>::load(reinterpret_cast<const T*>(tile + offset));
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i, out += kStep * p.out.stride[0]) {
+        // Pack::store compiles to four narrow stores here.
+        if (token + i * kStep < tokens) __stwb(reinterpret_cast<uint4*>(out), results[i].bits);
+      }
+    }
+    shared.rest_free[ring.stage].arrive();
+    ring.advance();
+  }
+}
+
+// The compiler would read special registers again in the loop, and such reads queue behind
+// products.
+HOTOPS_DEVICE uint32_t opaque(uint32_t value, int from_lane) { return shuffle(value, from_lane); }
+
+// A lane's share of a value for each token.
+struct TokenScales {
+  float2 pairs[kBlocks][2];
+
+  HOTOPS_DEVICE void load(const float* mine) {
+#pragma unroll
+    for (int i = 0; i < 2 * kBlocks; ++i)
+      pairs[i / 2][i % 2] = *reinterpret_cast<const float2*>(mine + 8 * i);
+  }
+  HOTOPS_DEVICE float at(int block, int quarter, int i) const {
+    return i == 0 ? pairs[block][quarter / 2].x : pairs[block][quarter / 2].y;
+  }
+};
 
 template <int N>
 HOTOPS_DEVICE auto& flat(Block (&blocks)[N]) {
@@ -141,15 +165,19 @@ HOTOPS_DEVICE void consume(Storage<T, Consumers>& shared, const DeltaRuleProblem
   constexpr int kColumnBlocks = kWidth / kSide;
   const int warp = group_index() % kWarpsPerConsumer;
   const int my_row = slab.first_row + consumer * kTileColumns + warp * kSide;
-  const int my_values =
-      swizzled_offset(lane_index() / 16 * 8 + lane_index() % 8, 2 * warp + lane_index() / 8 % 2);
+  const int my_column = opaque(column_of(0), lane_index());
+  const int my_values = opaque(
+      swizzled_offset(lane_index() / 16 * 8 + lane_index() % 8, 2 * warp + lane_index() / 8 % 2),
+      lane_index());
 
   Block state[kColumnBlocks];
   Factor<T> memory[kColumnBlocks];
-  Block recalled[kBlocks];  // these four have a column for each token
+  Block recalled[2 * kBlocks];  // these four have a column for each token: here keys, then queries
   Factor<T> lacking[kBlocks];
   Block out[kBlocks];
-  Factor<T> results[kBlocks];
+  Factor<T> values[kBlocks];
+  TokenScales key_scales, query_scales;
+  float decay;
   const auto round_state = [&] {
 #pragma unroll
     for (int n = 0; n < kColumnBlocks; ++n) {
@@ -157,12 +185,13 @@ HOTOPS_DEVICE void consume(Storage<T, Consumers>& shared, const DeltaRuleProblem
       pin(memory[n].quarters);
     }
   };
-  const auto start_recall = [&](Block(&sum)[kBlocks], const Tile* tiles) {
+  const auto start_recall = [&](const auto& probes) {
     constexpr int kSteps = kTileColumns / kSide;
-    const Operand y = Operand::at(tiles);
-    start_product(
-        sum, memory,
-        [&](int n) { return y + (n / kSteps * sizeof(Tile) + n % kSteps * kSide * 2); }, false);
+    const Operand y = Operand::at(probes);
+    const auto step = [&](int n) {
+      return y + (n / kSteps * sizeof(probes[0]) + n % kSteps * kSide * 2);
+    };
+    start_product(recalled, memory, step, false);
   };
   const auto start_adding = [&](auto& sum, const auto& blocks) {
     const Operand y = stored_operand(blocks);
@@ -170,75 +199,70 @@ HOTOPS_DEVICE void consume(Storage<T, Consumers>& shared, const DeltaRuleProblem
         sum, lacking, [&](int j) { return y + j * sizeof(blocks[0]); }, true);
   };
 
-  const auto hand_over = [&](int index) {
-    char* values = shared.stages[index].values[consumer] + my_values;
+  // Called while the chunk before is still at work, which hides the wait for these reads.
+  Ring<kStages> ring;
+  const auto open_stage = [&] {
+    const auto& stage = shared.stages[ring.stage];
+    shared.keys_full[ring.stage].wait(ring.parity);
+    shared.rest_full[ring.stage].wait(ring.parity);
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
-      store_matrices_transposed(values + i * kSide * kTileRowBytes,
-                                results[i].quarters);
+      load_matrices_transposed(values[i].quarters,
+                               stage.values[consumer] + my_values + i * kSide * kTileRowBytes);
     }
-    publish_shared_writes();
-    shared.results_ready[index].arrive();
+    key_scales.load(stage.scales.keys + my_column);
+    decay = stage.scales.state;
   };
 
   slab.load(p, my_row, state);
   round_state();
-  Ring<kStages> ring;
-  int previous = -1;  // the stage that `results` belong to
+  open_stage();
   for (int left = static_cast<int>(slab.end - slab.begin); left > 0; left -= kTokens) {
     const int index = ring.stage;
-    const auto& stage = shared.stages[index];
-    const char* values = stage.values[consumer] + my_values;
-    shared.keys_full[index].wait(ring.parity);
-    start_recall(recalled, stage.keys);
-    if (previous >= 0) hand_over(previous);
-    start_recall(out, stage.queries);
-
-    shared.rest_full[index].wait(ring.parity);
-    const float decay = stage.scales.state;
-#pragma unroll
-    for (int i = 0; i < kBlocks; ++i)
-      load_matrices_transposed(lacking[i].quarters, values + i * kSide * kTileRowBytes);
-    finish_product<1>(recalled);
+    auto& stage = shared.stages[index];
+    query_scales.load(stage.scales.queries + my_column);
+    start_recall(stage.probes);
+    finish_product<0>(recalled);
     pin(flat(state));
 #pragma unroll
     for (float& x : flat(state)) x *= decay;
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
-      const Factor<T> v = lacking[i];
       lacking[i] = Factor<T>::round(make_block([&](int q, int e) {
-        return v.at(q, e) - recalled[i].at(q, e) * for_column(stage.scales.keys + i * kSide, q, e);
+        return values[i].at(q, e) - recalled[i].at(q, e) * key_scales.at(i, q, e);
       }));
     }
     if (left < kTokens) {
       // The tokens past the end are another sequence's, and may hold NaN.
 #pragma unroll
       for (int q = 0; q < 4 * kBlocks; ++q) {
-        const int live = left - q / 4 * kSide - column_of(q % 4);
+        const int live = left - q / 4 * kSide - q % 4 / 2 * 8 - my_column;
         lacking[q / 4].quarters[q % 4] &= live > 1 ? ~0U : live == 1 ? 0xffffU : 0;
       }
     }
     start_adding(state, stage.writes);
 
-    finish_product<1>(out);
-    if (lane_index() == 0) shared.keys_free[index].arrive();
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
-      out[i] = make_block([&](int q, int e) {
-        return out[i].at(q, e) * for_column(stage.scales.queries + i * kSide, q, e);
-      });
+      out[i] = make_block(
+          [&](int q, int e) { return recalled[kBlocks + i].at(q, e) * query_scales.at(i, q, e); });
     }
+    ring.advance();
+    if (left > kTokens) open_stage();
     start_adding(out, stage.reads);
+    if (elect_one()) shared.keys_free[index].arrive();
 
     finish_product<1>(state);
     round_state();
+
     finish_product<0>(out);
 #pragma unroll
-    for (int i = 0; i < kBlocks; ++i) results[i] = Factor<T>::round(out[i]);
-    previous = index;
-    ring.advance();
+    for (int i = 0; i < kBlocks; ++i) {
+      store_matrices_transposed(stage.values[consumer] + my_values + i * kSide * kTileRowBytes,
+                                Factor<T>::round(out[i]).quarters);
+    }
+    shared.results_ready[index].arrive();
   }
-  hand_over(previous);
   slab.store(p, my_row, state);
 }
 
@@ -248,16 +272,18 @@ __global__ void __launch_bounds__((Consumers + 1) * kWarpgroupThreads, 1)
          const ChunkTerms<T, kWidth>* terms) {
   constexpr int kRows = Consumers * kTileColumns;
   static_assert(sizeof(Storage<T, Consumers>) == HopperScan::shared_bytes(kRows));
-  auto& shared = shared_storage<Storage<T, Consumers>>();
+  const uint32_t address = opaque(shared_address(&shared_storage<Storage<T, Consumers>>()), 0);
+  auto& shared = *static_cast<Storage<T, Consumers>*>(__cvta_shared_to_generic(address));
   if (thread_index() == 0) {
     for (int i = 0; i < kStages; ++i) {
       shared.keys_full[i].init(1);
       shared.rest_full[i].init(1);
       shared.keys_free[i].init(Consumers * kWarpsPerConsumer);
+      shared.rest_free[i].init(kWriters);
       shared.results_ready[i].init(Consumers * kWarpgroupThreads);
     }
     publish_barriers();
-    for (const CUtensorMap* map : {&maps.q, &maps.k, &maps.v, &maps.out}) prefetch_map(*map);
+    for (const CUtensorMap* map : {&maps.q, &maps.k, &maps.v}) prefetch_map(*map);
   }
   for (auto& stage : shared.stages) {
     for (int i = thread_index(); i < sizeof(stage.reads) / kPackBytes; i += thread_count())
@@ -271,10 +297,14 @@ __global__ void __launch_bounds__((Consumers + 1) * kWarpgroupThreads, 1)
   if (slab.slot < 0) return slab.write_zeros<T>(p, kRows);
   if (slab.begin >= slab.end) return;
   if (const int warpgroup = warpgroup_index(); warpgroup == 0) {
-    if constexpr (Consumers > 1) shrink_registers<40>();
-    if (group_index() == 0) produce(shared, p, maps, slab, terms + slab.first_terms);
+    if constexpr (Consumers > 1) shrink_registers<56>();
+    if (group_index() > 0) {
+      write_results(shared, p, slab, thread_index() - kGroupLanes);
+    } else if (elect_one()) {
+      produce(shared, p, maps, slab, terms + slab.first_terms);
+    }
   } else {
-    if constexpr (Consumers > 1) grow_registers<232>();
+    if constexpr (Consumers > 1) grow_registers<224>();
     consume(shared, p, slab, warpgroup - 1);
   }
 }
@@ -286,7 +316,7 @@ void run(Call& call, const DeltaRuleProblem& p, const DeltaRulePolicy& policy) {
         {{size, 1, kTileColumns}, {heads, x.stride[1], 1}, {p.tokens, x.stride[0], kTokens}});
   };
   const Maps maps{map(p.q, p.key_heads, p.key_size), map(p.k, p.key_heads, p.key_size),
-                  map(p.v, p.value_heads, p.value_size), map(p.out, p.value_heads, p.value_size)};
+                  map(p.v, p.value_heads, p.value_size)};
   const void* terms = compute_chunk_terms(call, p);
   with_half_type(p.dtype, [&](auto element) {
     with_constant<1, 2>(policy.rows / kTileColumns, [&](auto consumers) {

@@ -4,9 +4,10 @@
 // Keys enter products as they are stored, so exactly, and n(i) is the factor that would normalise
 // one. With d(i, j) the decay after token j through token i, and all matrices triangular:
 //
-//   overlap(i, j) = beta(i) n(i)² d(i, j) k(i)·k(j)       effect(j, i) = beta(j) n(j) (1 +
-//   overlap)⁻¹(i, j) writes(j) = Σ effect(j, i) d(63, i) k(i)              reads(i, j) = Σ
-//   effect(j, m) d(i, m) q(i)·k(m)
+//   overlap(i, j) = beta(i) n(i)² d(i, j) k(i)·k(j), for j < i
+//   effect(j, i)  = beta(j) n(j) (1 + overlap)⁻¹(i, j)
+//   writes(j)     = Σ effect(j, i) d(63, i) k(i)
+//   reads(i, j)   = Σ effect(j, m) d(i, m) q(i)·k(m), times the op's scale and q's factor
 //
 // Where keys repeat these sums cancel, so their factors are split for twice the digits.
 #include "gpu/packed_tiles.h"
@@ -17,6 +18,7 @@ namespace {
 
 constexpr int kBlocks = Chunks::kBlocks;
 constexpr int kHeads = 2;  // a block
+constexpr int kThreads = kHeads * kGroupLanes;
 constexpr int kDiagonalPitch = kSide + 4;
 
 using Wide = Split<BFloat16>;  // has float32's range, whatever the inputs' type
@@ -57,12 +59,17 @@ HOTOPS_DEVICE void load_gates(ChunkGates& gates, const Gates& from, int64_t firs
   // Less leaves nothing of a state either, and would cost the sums their low digits.
   constexpr float kTotalDecay = -64;
   const int token = 2 * lane_index();
-  Floats<2> steps{};
+  Floats<2> g, beta, steps;
 #pragma unroll
   for (int e = 0; e < 2; ++e) {
-    const bool live = token + e < tokens;
-    if (live) steps[e] = greater(from.log_decay(first + token + e, head) * kLog2E, kTotalDecay);
-    gates.rate[token + e] = live ? from.rate(first + token + e, head) : 0;
+    g[e] = from.g.load(first + lesser(token + e, tokens - 1), head);
+    beta[e] = from.beta.load(first + lesser(token + e, tokens - 1), head);
+  }
+#pragma unroll
+  for (int e = 0; e < 2; ++e) {
+    const float step = greater(from.log_decay_from(g[e], head) * kLog2E, kTotalDecay);
+    steps[e] = token + e < tokens ? step : 0;
+    gates.rate[token + e] = token + e < tokens ? from.rate_from(beta[e]) : 0;
   }
   const float sum = running_sum(steps[0] + steps[1]);
   gates.log_decay[token] = sum - steps[1];
@@ -121,10 +128,11 @@ HOTOPS_DEVICE void invert(Diagonal& diagonal) {
   block_barrier();
 }
 
-// Fills the blocks of `effect` on and above the diagonal, and the keys' scales.
-template <class T, int Width>
+// Fills the blocks of `effect` on and above the diagonal, and the keys' scales unless null. The
+// whole block of threads calls it, and it calls released() once it has done with the diagonals.
+template <class T, int Width, class Released>
 HOTOPS_DEVICE void solve(Wide (&effect)[kBlocks][kBlocks], float* scales, Shared<T, Width>& shared,
-                         bool l2norm) {
+                         bool l2norm, Released released) {
   const ChunkGates& gates = shared.gates[group_index()];
   Diagonal& diagonal = shared.diagonals[group_index()];
 
@@ -163,11 +171,20 @@ HOTOPS_DEVICE void solve(Wide (&effect)[kBlocks][kBlocks], float* scales, Shared
   }
   invert(diagonal);
 
-  // Substitution by blocks: each column of the effect follows from those on its left.
+  Wide inverses[kBlocks];  // negated
 #pragma unroll
   for (int i = 0; i < kBlocks; ++i) {
     effect[i][i] = Wide::round(make_block(
         [&](int q, int e) { return rates[i][q % 2] * for_column(diagonal[i][row_of(q)], q, e); }));
+    inverses[i] = Wide::round(
+        make_block([&](int q, int e) { return -diagonal[i][column_of(q) + e][row_of(q)]; }));
+  }
+  block_barrier();
+  released();
+
+  // Substitution by blocks: each column of the effect follows from those on its left.
+#pragma unroll
+  for (int i = 1; i < kBlocks; ++i) {
     Block sums[kBlocks] = {};
 #pragma unroll
     for (int m = 0; m < i; ++m) {
@@ -175,12 +192,10 @@ HOTOPS_DEVICE void solve(Wide (&effect)[kBlocks][kBlocks], float* scales, Shared
 #pragma unroll
       for (int j = 0; j <= m; ++j) add_product(sums[j], effect[j][m], right);
     }
-    const Wide inverse = Wide::round(
-        make_block([&](int q, int e) { return -diagonal[i][column_of(q) + e][row_of(q)]; }));
 #pragma unroll
     for (int j = 0; j < i; ++j) {
       Block product{};
-      add_product(product, Wide::round(sums[j]), inverse);
+      add_product(product, Wide::round(sums[j]), inverses[i]);
       effect[j][i] = Wide::round(product);
     }
   }
@@ -190,29 +205,30 @@ template <class T, int Width>
 HOTOPS_DEVICE void store_writes(ChunkTerms<T, Width>& terms, const Wide (&effect)[kBlocks][kBlocks],
                                 const Shared<T, Width>& shared) {
   const ChunkGates& gates = shared.gates[group_index()];
+  Split<T> lasting[kBlocks][kBlocks];
 #pragma unroll
-  for (int j = 0; j < kBlocks; ++j) {
-    Split<T> lasting[kBlocks];
+  for (int i = 0; i < kBlocks; ++i) {
+    const Block decays = make_block([&](int q, int e) {
+      return fast_exp2(gates.log_total() - for_column(gates.log_decay + i * kSide, q, e));
+    });
 #pragma unroll
-    for (int i = j; i < kBlocks; ++i) {
-      lasting[i] = Split<T>::round(make_block([&](int q, int e) {
-        const float exponent = gates.log_total() - for_column(gates.log_decay + i * kSide, q, e);
-        return effect[j][i].at(q, e) * fast_exp2(exponent);
-      }));
+    for (int j = 0; j <= i; ++j) {
+      lasting[j][i] = Split<T>::round(make_block(
+          [&](int q, int e) { return effect[j][i].at(q, e) * decays.at(q / 2 * 2, e); }));
     }
-#pragma unroll 1
-    for (int first = 0; first < Width / kSide; first += 2) {
-      Block sums[2] = {};
+  }
+#pragma unroll 2
+  for (int n = 0; n < Width / kSide; ++n) {
+    Factor<T> keys[kBlocks];
 #pragma unroll
-      for (int i = j; i < kBlocks; ++i) {
+    for (int i = 0; i < kBlocks; ++i)
+      keys[i] = Factor<T>::load_transposed(&shared.keys[i * kSide][n * kSide], shared.kPitch);
+    Block sums[kBlocks] = {};
 #pragma unroll
-        for (int n = 0; n < 2; ++n) {
-          const T* corner = &shared.keys[i * kSide][(first + n) * kSide];
-          add_product(sums[n], Factor<T>::load_transposed(corner, shared.kPitch), lasting[i]);
-        }
-      }
+    for (int i = kBlocks - 1; i >= 0; --i) {
 #pragma unroll
-      for (int n = 0; n < 2; ++n) Factor<T>::round(sums[n]).store(terms.writes[j][first + n]);
+      for (int j = 0; j <= i; ++j) add_product(sums[j], keys[i], lasting[j][i]);
+      Factor<T>::round(sums[i]).store(terms.writes[i][n]);
     }
   }
 }
@@ -253,7 +269,7 @@ HOTOPS_DEVICE void store_reads(ChunkTerms<T, Width>& terms, const Wide (&effect)
 }
 
 template <class T, int Width>
-__global__ void __launch_bounds__(kHeads* kGroupLanes, 6)
+__global__ void __launch_bounds__(kThreads, 6)
     find_terms(DeltaRuleProblem p, ChunkTerms<T, Width>* all_terms) {
   auto& shared = *shared_memory<Shared<T, Width>>();
   const unsigned blocks_per_key = ceil_div(p.heads_per_key(), kHeads);
@@ -270,10 +286,11 @@ __global__ void __launch_bounds__(kHeads* kGroupLanes, 6)
   const PackedTile chunk = find_packed_tile(tile, p.sequences.count, Chunks::kTokens, start);
   const int64_t first = start(chunk.sequence) + chunk.first;
   const int64_t left = start(chunk.sequence + 1) - first;
-  if (left <= 0 || p.sequences.slot(chunk.sequence) < 0) return;
+  const int64_t slot = p.sequences.slot(chunk.sequence);
+  if (left <= 0 || slot < 0) return;
   const int tokens = static_cast<int>(lesser(left, Chunks::kTokens));
   const auto fetch = [&](T* to, const View<2>& from) {
-    copy_tile(to, Width, from.at<T>(first, key_head), from.stride[0], tokens, p.key_size);
+    copy_tile<kThreads, Width>(to, from.at<T>(first, key_head), from.stride[0], tokens, p.key_size);
     commit_copies();
   };
 
@@ -284,16 +301,14 @@ __global__ void __launch_bounds__(kHeads* kGroupLanes, 6)
   block_barrier();
 
   Wide effect[kBlocks][kBlocks];
-  solve(effect, spare ? nullptr : terms.scales.keys, shared, p.l2norm);
-  block_barrier();
-
-  fetch(shared.queries[0], p.q);
-  if (!spare) store_writes(terms, effect, shared);
+  solve(effect, spare ? nullptr : terms.scales.keys, shared, p.l2norm,
+        [&] { fetch(shared.queries[0], p.q); });
   await_copies<0>();
   block_barrier();
   if (spare) return;
 
   store_reads(terms, effect, shared, p.scale, p.l2norm);
+  store_writes(terms, effect, shared);
   if (lane_index() == 0) terms.scales.state = fast_exp2(gates.log_total());
 }
 
@@ -308,7 +323,7 @@ const void* compute_chunk_terms(Call& call, const DeltaRuleProblem& problem) {
     constexpr int kWidth = decltype(width)::value;
     auto* terms = call.scratch<ChunkTerms<T, kWidth>>(tiles * problem.value_heads);
     // Less than any scan takes, so it fits wherever that does.
-    const Policy policy{GpuTier::sm80, kHeads * kGroupLanes, 168, sizeof(Shared<T, kWidth>)};
+    const Policy policy{GpuTier::sm80, kThreads, 168, sizeof(Shared<T, kWidth>)};
     launch(call, find_terms<T, kWidth>, blocks, policy, problem, terms);
     result = terms;
   });

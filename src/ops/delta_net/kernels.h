@@ -48,13 +48,17 @@ struct Gates {
   View<1> a_log, dt_bias;  // if present, g and beta hold a and b, from which the gates are made
 
   HOTOPS_INLINE float log_decay(int64_t token, int head) const {
-    const float value = g.load(token, head);
-    return a_log ? -expf(a_log.load(head)) * softplus(value + dt_bias.load(head)) : value;
+    return log_decay_from(g.load(token, head), head);
   }
   HOTOPS_INLINE float rate(int64_t token, int head) const {
-    const float value = beta.load(token, head);
-    return a_log ? sigmoid(value) : value;
+    return rate_from(beta.load(token, head));
   }
+
+  // From values of g and beta that were loaded earlier.
+  HOTOPS_INLINE float log_decay_from(float value, int head) const {
+    return a_log ? -expf(a_log.load(head)) * softplus(value + dt_bias.load(head)) : value;
+  }
+  HOTOPS_INLINE float rate_from(float value) const { return a_log ? sigmoid(value) : value; }
 };
 
 constexpr float kL2NormEps = 1e-6F;

@@ -42,10 +42,10 @@ inline std::vector<ConvPolicy> candidates(const Hardware& hardware, const ConvSh
     const char* why = "a sliding window in registers";
     policies.push_back({{GpuTier::portable, ConvPolicy::kThreads, 128, 0, why}, pack, tokens});
   }
-  // Long tiles spread the cost of the weights; the longest that still fills the card comes first.
+  // Long tiles spread the cost of the weights, which pays until over half of the card is idle.
   const int64_t threads = hardware.sms * ConvPolicy::kResidentBlocks * ConvPolicy::kThreads;
   const auto fills = [&](const ConvPolicy& policy) {
-    return shape.tokens / policy.tokens * (shape.channels / pack) >= 2 * threads;
+    return shape.tokens / policy.tokens * (shape.channels / pack) >= threads * 2 / 5;
   };
   const auto best = std::find_if(policies.begin(), policies.end() - 1, fills);
   std::rotate(policies.begin(), best, best + 1);

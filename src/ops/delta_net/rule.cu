@@ -62,8 +62,9 @@ HOTOPS_DEVICE void stage_keys(const Staged& staged, const DeltaRuleProblem& p, T
       stored[0][i] = from[0][column];
       stored[1][i] = from[1][column];
     }
+    const float beta = p.gates.beta.load(first + t, head);
     const float decay = expf(p.gates.log_decay(first + t, head));
-    const float rate = p.gates.rate(first + t, head);
+    const float rate = p.gates.rate_from(beta);
     Columns q, k;
 #pragma unroll
     for (int i = 0; i < TokenRule::kHeldColumns; ++i) {

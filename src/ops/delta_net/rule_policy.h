@@ -38,6 +38,7 @@ struct Chunks {
   static constexpr int kBlockSide = 16;
   static constexpr int kBlocks = kTokens / kBlockSide;
   static constexpr int kTriangle = kBlocks * (kBlocks + 1) / 2;
+  static constexpr int kScanRows = 64;  // of a state, in four groups of lanes
 
   // Keys are padded with zeros to this size.
   static int width(int key_size) {
@@ -54,6 +55,7 @@ struct Chunks {
 struct HopperScan {
   static constexpr int kWidth = 128;
   static constexpr int kStages = 3;
+  static constexpr int64_t kMaxTokens = 1 << 30;  // the copy engine counts in 32 bits
 
   // A stage has queries, keys, writes, reads and values. Scales and barriers take a KiB each.
   HOTOPS_INLINE static constexpr int shared_bytes(int rows) {
@@ -62,8 +64,6 @@ struct HopperScan {
 };
 
 struct DeltaRulePolicy : Policy {
-  static constexpr int kMaxScanRows = 128;
-
   int chunk = 0;  // tokens at a time
   int rows = 0;   // of a state, in a block
 
@@ -83,26 +83,25 @@ inline std::vector<DeltaRulePolicy> candidates(const Hardware& hardware,
 
   std::vector<DeltaRulePolicy> by_chunk;
   const int width = Chunks::width(shape.key_size);
-  const bool fills_card = shape.sequence_count * shape.value_heads >= hardware.sms * 3 / 4;
-  const int best_rows = fills_card && shape.value_size > 64 ? 128 : 64;
-  const int slab_rows[] = {best_rows, 128 + 64 - best_rows};
-  const bool boxes_reach = shape.tokens > 0 && shape.tokens < int64_t{1} << 30;
-  for (const int rows : slab_rows) {
-    if (width != HopperScan::kWidth || !boxes_reach) break;
-    const char* why = "chunks on tensor cores, fed by the copy engine";
-    const Policy launch{GpuTier::sm90, 2 * rows + 128, rows == 64 ? 255 : 168,
-                        HopperScan::shared_bytes(rows), why};
-    by_chunk.push_back({launch, Chunks::kTokens, rows});
+  if (width == HopperScan::kWidth && shape.tokens > 0 && shape.tokens <= HopperScan::kMaxTokens) {
+    const auto add = [&](int rows, int registers, const char* why) {
+      const Policy launch{GpuTier::sm90, 2 * rows + 128, registers, HopperScan::shared_bytes(rows),
+                          why};
+      by_chunk.push_back({launch, Chunks::kTokens, rows});
+    };
+    add(Chunks::kScanRows, 255, "chunks with wgmma; few sequences, so a head is split among SMs");
+    add(2 * Chunks::kScanRows, 168, "chunks with wgmma; two warpgroups share their keys");
+    const int64_t slabs = ceil_div(shape.value_size, Chunks::kScanRows);
+    if (slabs > 1 && shape.sequence_count * shape.value_heads * slabs > hardware.sms)
+      std::swap(by_chunk[0], by_chunk[1]);
   }
-  for (const int rows : slab_rows) {
-    const int bytes =
-        Chunks::terms_bytes(width) + 2 * Chunks::tile_bytes(width) + Chunks::tile_bytes(rows);
-    const char* why = "chunks on tensor cores";
-    by_chunk.push_back({{GpuTier::sm80, 2 * rows, 255, bytes, why}, Chunks::kTokens, rows});
-  }
+  const int bytes = Chunks::terms_bytes(width) + 2 * Chunks::tile_bytes(width) +
+                    Chunks::tile_bytes(Chunks::kScanRows);
+  const Policy launch{GpuTier::sm80, 2 * Chunks::kScanRows, 255, bytes, "chunks with mma.sync"};
+  by_chunk.push_back({launch, Chunks::kTokens, Chunks::kScanRows});
 
   // A chunk costs the same however few tokens it has.
-  const bool short_sequences = shape.tokens <= 4 * shape.sequence_count + 16;
+  const bool short_sequences = shape.tokens <= 6 * shape.sequence_count + 28;
   by_chunk.insert(short_sequences ? by_chunk.begin() : by_chunk.end(), by_token.begin(),
                   by_token.end());
   return by_chunk;
