@@ -7,27 +7,42 @@
 namespace hotops::gpu {
 namespace {
 
+template <class T>
 struct Choice {
-  int64_t row = -1;  // of y, or -1 if it adds nothing
+  const T* row = nullptr;  // of y, unless the choice adds nothing
   float weight = 0;
 
-  HOTOPS_DEVICE Choice of_lane(int lane) const {
-    const auto low = shuffle(static_cast<uint32_t>(row), lane);
-    const auto high = shuffle(static_cast<int32_t>(row >> 32), lane);
-    return {high * (int64_t{1} << 32) + low, shuffle(weight, lane)};
+  HOTOPS_DEVICE const T* row_of(int lane) const {
+    const auto address = reinterpret_cast<uint64_t>(row);
+    const uint64_t high = shuffle(static_cast<uint32_t>(address >> 32), lane);
+    return reinterpret_cast<const T*>(high << 32 | shuffle(static_cast<uint32_t>(address), lane));
   }
 };
 
-HOTOPS_DEVICE Choice look_up(const CombineProblem& p, int64_t token, int k) {
+template <class T>
+HOTOPS_DEVICE Choice<T> look_up(const CombineProblem& p, int64_t token, int k) {
   if (k >= p.topk) return {};
   const int64_t pair = token * p.topk + k;
   const float weight = p.weights.load(token, k);
   const int64_t row = p.src_dst ? p.src_dst.integer(pair) : p.expert_of(token, k) < 0 ? -1 : pair;
-  return row >= 0 && row < p.y_rows ? Choice{row, weight} : Choice{};
+  if (row < 0 || row >= p.y_rows) return {};
+  return {p.y.at<T>(row), weight};
 }
 
+// Here nvcc would split a pack's own store into four.
+template <class P>
+HOTOPS_DEVICE void store_whole(const P& pack, typename P::Element* to) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+  if constexpr (P::kLength > 1)
+    __stwb(reinterpret_cast<uint4*>(to), pack.bits);
+  else
+#endif
+    pack.store(to);
+}
+
+// Unless told how many registers it may use, the compiler saves some by waiting for each load.
 template <class P, int Packs>
-__global__ void __launch_bounds__(CombinePolicy::kThreads)
+__global__ void __launch_bounds__(CombinePolicy::kThreads, Packs == 1 ? 7 : 5)
     combine_rows(CombineProblem p, uint32_t row_blocks, int row_group_bits) {
   using T = typename P::Element;
   constexpr int kChoices = CombinePolicy::kLoads / Packs;
@@ -40,6 +55,7 @@ __global__ void __launch_bounds__(CombinePolicy::kThreads)
   const auto inside = [&](int pack) { return column + pack * kStride < p.width; };
   await_previous_kernel();
   if (token >= p.rows) return;
+  T* const out = p.out.at<T>(token) + column;
 
   P shared[Packs], residual[Packs];
 #pragma unroll
@@ -51,26 +67,32 @@ __global__ void __launch_bounds__(CombinePolicy::kThreads)
   const float shared_weight = p.shared_logits ? sigmoid(p.shared_logits.load(token)) : 1;
 
   typename P::Values sums[Packs] = {};
-  Choice own;
+  Choice<T> own;
   for (int first = 0; first < p.topk; first += kChoices) {
-    if (first % kGroupLanes == 0) own = look_up(p, token, first + lane_index());
-    float weights[kChoices];
+    const int lane = first % kGroupLanes;
+    if (lane == 0) own = look_up<T>(p, token, first + lane_index());
+    const T* rows[kChoices];
+#pragma unroll
+    for (int i = 0; i < kChoices; ++i) rows[i] = own.row_of(lane + i);
     P parts[kChoices][Packs];
 #pragma unroll
     for (int i = 0; i < kChoices; ++i) {
-      const Choice choice = own.of_lane(first % kGroupLanes + i);
-      weights[i] = choice.weight;
 #pragma unroll
       for (int j = 0; j < Packs; ++j) {
-        if (choice.row >= 0 && inside(j))
-          parts[i][j] = P::stream(p.y.at<T>(choice.row) + column + j * kStride);
+        if (rows[i] != nullptr && inside(j))
+          parts[i][j] = P::stream(rows[i] + column + j * kStride);
       }
     }
 #pragma unroll
-    for (int i = 0; i < kChoices * Packs; ++i) {
-      const auto part = parts[i / Packs][i % Packs].values();
+    for (int i = 0; i < kChoices; ++i) {
+      if (first + i >= p.topk) break;
+      const float weight = shuffle(own.weight, lane + i);
 #pragma unroll
-      for (int n = 0; n < P::kLength; ++n) sums[i % Packs][n] += weights[i / Packs] * part[n];
+      for (int j = 0; j < Packs; ++j) {
+        const auto part = parts[i][j].values();
+#pragma unroll
+        for (int n = 0; n < P::kLength; ++n) sums[j][n] += weight * part[n];
+      }
     }
   }
 
@@ -81,7 +103,7 @@ __global__ void __launch_bounds__(CombinePolicy::kThreads)
       sums[j][n] =
           p.scale * sums[j][n] + shared_weight * shared[j].values()[n] + residual[j].values()[n];
     }
-    if (inside(j)) P::round(sums[j]).store(p.out.at<T>(token) + column + j * kStride);
+    if (inside(j)) store_whole(P::round(sums[j]), out + j * kStride);
   }
 }
 

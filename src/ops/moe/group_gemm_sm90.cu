@@ -293,7 +293,7 @@ class Consumer {
 #pragma unroll
       for (int i = 0; i < kParcelPasses; ++i, out += kPassRows * a_.p.out.stride[0]) {
         if (row + i * kPassRows < rows_ && column < static_cast<int>(a_.p.columns))
-          packs[i].store(out);
+          __stwb(reinterpret_cast<uint4*>(out), packs[i].bits);  // a plain store gets split
       }
     }
   }

@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(kThreads) count_pairs(SortProblem p, int64_t r
   }
 }
 
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 1)
     place_pairs(SortProblem p, int64_t run, const int* counts) {
   constexpr unsigned kBatch = 32;  // loads in flight
   int* next_row = shared_memory<int>();
@@ -47,11 +47,14 @@ __global__ void __launch_bounds__(kThreads)
     int total = 0;
     int earlier = 0;
     for (unsigned first = 0; first < gridDim.x; first += kBatch) {
+      int batch[kBatch];
 #pragma unroll
-      for (unsigned block = first; block < first + kBatch; ++block) {
-        const int count = block < gridDim.x ? counts[block * p.experts + expert] : 0;
-        total += count;
-        earlier += block < blockIdx.x ? count : 0;
+      for (unsigned i = 0; i < kBatch; ++i)
+        batch[i] = counts[lesser(first + i, gridDim.x - 1) * p.experts + expert];
+#pragma unroll
+      for (unsigned i = 0; i < kBatch; ++i) {
+        total += first + i < gridDim.x ? batch[i] : 0;
+        earlier += first + i < blockIdx.x ? batch[i] : 0;
       }
     }
     next_row[expert] = earlier;
