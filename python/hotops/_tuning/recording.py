@@ -1,6 +1,6 @@
 """A step as the list of its native calls, which can run again under any choice of policies."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -26,8 +26,11 @@ class RecordedCall(NamedTuple):
     launches: list[_control.Launch]
     written: list[str]
 
-    def checker(self, defaults: Choices) -> Callable[[Choices], bool]:
-        """What says whether other choices give this call the results that `defaults` do."""
+    def agrees(self, defaults: Choices, choices: Choices) -> bool:
+        """Whether `choices` give this call the results that `defaults` do.
+
+        Both run now: each replay of the step moves the states on, and so changes this call's inputs.
+        """
         tensors = [self.arguments[name] for name in self.written]
         before = [x.clone() for x in tensors]
         for name, x in zip(self.written, before, strict=True):
@@ -38,24 +41,24 @@ class RecordedCall(NamedTuple):
         )
         rounding = max(_FINEST_ROUNDING, *(torch.finfo(x.dtype).eps for x in floats))
 
-        def run(choices: Choices) -> None:
-            torch._foreach_copy_(tensors, before)
-            with _control.forced(choices):
+        def restore(values: list[Tensor]) -> None:
+            for x, value in zip(tensors, values, strict=True):
+                x.copy_(value)
+
+        def run(policies: Choices) -> None:
+            restore(before)
+            with _control.forced(policies):
                 self.run()
 
         run(defaults)
         expected = [x.clone() for x in tensors]
-
-        def agrees(choices: Choices) -> bool:
-            try:
-                run(choices)
-                return all(_close(*pair, rounding) for pair in zip(tensors, expected, strict=True))
-            except RuntimeError:  # The driver refused the launch.
-                return False
-            finally:
-                torch._foreach_copy_(tensors, expected)
-
-        return agrees
+        try:
+            run(choices)
+            return all(_close(*pair, rounding) for pair in zip(tensors, expected, strict=True))
+        except RuntimeError:  # The driver refused the launch.
+            return False
+        finally:
+            restore(expected)
 
 
 def _close(actual: Tensor, expected: Tensor, rounding: float) -> bool:

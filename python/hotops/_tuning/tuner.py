@@ -93,14 +93,14 @@ class Tuner:
 
     def _tune_launch(self, launch: _control.Launch, steps: list[Recording]) -> str:
         key, current = launch.key, self._choices()
-        agrees = steps[0].first_call_of(key).checker(current)
+        call = steps[0].first_call_of(key)
         screened = steps if "attention" in launch.op else steps[:1]
         usual = [self._time(step, current) for step in screened]
         scores = {}
         for policy in launch.candidates[1:]:
             if not self._has_time():
                 break
-            if agrees(current | {key: policy}):
+            if call.agrees(current, current | {key: policy}):
                 times = (self._time(step, current | {key: policy}) for step in screened)
                 ratios = [new / old for new, old in zip(times, usual, strict=True)]
                 if min(ratios) < 1 - MARGIN and max(ratios) < 1 + MARGIN:
