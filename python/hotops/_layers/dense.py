@@ -33,6 +33,7 @@ class Projection(NamedTuple):
         *,
         activation: str | None = None,
         norm_out: Tensor | None = None,
+        out: Tensor | None = None,
     ) -> Tensor:
         return fused_linear(
             x,
@@ -43,6 +44,7 @@ class Projection(NamedTuple):
             weight_offset=norm.offset,
             norm_out=norm_out,
             activation=activation,
+            out=out,
         )
 
     def added_to(self, residual: Tensor, x: Tensor, post_norm: Norm | None = None) -> Tensor:

@@ -19,7 +19,10 @@ class MixtureOfExperts(NamedTuple):
 
     def __call__(self, hidden: Tensor) -> Tensor:
         normed = hidden.new_empty(hidden.shape)
-        logits = self.router.of_normed(hidden, self.norm, norm_out=normed)
+        # Rows of 257 logits would be misaligned, and cost a BLAS its fast kernels.
+        columns = sum(len(weight) for weight in self.router.weights)
+        logits = hidden.new_empty(len(hidden), columns + -columns % 8)[:, :columns]
+        self.router.of_normed(hidden, self.norm, norm_out=normed, out=logits)
         shared_expert = self.shared_expert
         if shared_expert is not None:
             shared_expert = shared_expert._replace(logits=logits[:, -1])
