@@ -49,12 +49,16 @@ HOTOPS_DEVICE T running_sum(T value) {
 // Over each run of `lanes` threads, a power of two. The whole block must call it. `exchange` has a
 // float for each group, and is not free for another use until after the next barrier.
 HOTOPS_DEVICE float thread_sum(float value, int lanes, float* exchange) {
-  value = lane_sum(value, lanes);
-  if (lanes <= kGroupLanes) return value;
+  if (lanes <= kGroupLanes) return lane_sum(value, lanes);
+  value = lane_sum(value);
   if (lane_index() == 0) exchange[group_index()] = value;
   block_barrier();
   const int groups = lanes / kGroupLanes;
-  return lane_sum(exchange[(group_index() & -groups) + (lane_index() & (groups - 1))], groups);
+  const float* own = exchange + (group_index() & -groups);
+  float total = 0;
+#pragma unroll 4
+  for (int group = 0; group < groups; group += 2) total += own[group] + own[group + 1];
+  return total;
 }
 
 }  // namespace hotops::gpu

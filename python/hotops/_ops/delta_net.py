@@ -80,7 +80,8 @@ def fused_delta_net(
     `qkv`, `[T, 2 * k_heads * Dk + v_heads * Dv]`, goes through `causal_conv1d`, is split and goes
     through `gated_delta_rule` with `g = -exp(a_log) * softplus(a + dt_bias)` and
     `beta = sigmoid(b)`, then through `rms_norm` gated by `z`, `[T, v_heads, Dv]`.
-    Without `cu_seqlens` each token is a sequence, and one kernel does it all.
+    Without `cu_seqlens` each token is a sequence; one GPU kernel then does it all, given a
+    convolution of at most 4 taps in `qkv`'s dtype.
     """
     out = z.new_empty(z.shape)
     _fused_delta_net(

@@ -108,7 +108,11 @@ __global__ void __launch_bounds__(AttentionPolicy::kMaxThreads)
     next = fetch(key + teams);
     float products[kRows];
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) products[r] = lane_sum(dot(q[r], k), lanes);
+    for (int r = 0; r < kRows; ++r) products[r] = dot(q[r], k);
+    for (int mask = lanes / 2; mask > 0; mask /= 2) {
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) products[r] += shuffle_xor(products[r], mask);
+    }
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       if (!live || !visible_keys(p, positions[r], keys).holds(key)) continue;

@@ -28,14 +28,13 @@ std::vector<AttentionPolicy> candidates(const Hardware& hardware, const DecodeSh
   if (suits_tensor_cores(shape)) {
     const int columns = padded_head_size(shape.head_size);
     const int registers = columns == 256 ? 255 : 128;
-    for (const int threads : {128, 256, 64}) {
-      const int groups = threads / kGroupLanes;
-      const int shared_bytes = groups * 8 * (columns + 4 + 2) * 4;
+    const int row_bytes = columns * 2;
+    for (const auto& [threads, stages] :
+         {std::pair{128, 3}, {64, 3}, {128, 2}, {64, 2}, {256, 3}}) {
+      const int keys = threads / kGroupLanes * 16;
+      const int shared_bytes = (8 + stages * 2 * keys) * row_bytes;
       const char* why = "keys stream through the tensor cores, in enough pieces to fill the card";
-      for (const int waves : {1, 2}) {
-        add({{GpuTier::sm80, threads, registers, shared_bytes, why}, 8, 8, 0, 1, groups * 16},
-            waves);
-      }
+      add({{GpuTier::sm80, threads, registers, shared_bytes, why}, 8, 8, 0, 1, keys, stages}, 1);
     }
   }
   for (const int waves : {1, 2, 0}) add(portable_attention(hardware, shape), waves);

@@ -1,12 +1,10 @@
-// Decode on tensor cores. A block takes eight query heads of a KV head and a piece of the context;
-// its groups take turns through the piece, 16 keys at a time.
+// Decode on tensor cores. A block takes eight query heads of a KV head and a piece of the context,
+// which streams through shared memory; each of its groups attends to 16 keys of every stage.
 //
-// Keys and values go from memory straight into the instruction's operands. The columns of a dot
-// product may come in any order, and so may those of the result, so each lane uses the 16 bytes
-// that it loaded. The result is built transposed (V^T P^T): that needs half the registers, and P^T
-// is then already where the scores were.
-#include "gpu/mma.h"
+// The result is built transposed (V^T P^T): that needs half the registers, and P^T is then already
+// where the scores were.
 #include "gpu/reduce.h"
+#include "gpu/stages.h"
 #include "ops/attention/pieces.h"
 
 namespace hotops::gpu {
@@ -15,214 +13,208 @@ namespace {
 constexpr int kHeads = 8;
 constexpr int kKeys = 16;
 
-template <class T, int D>
-class KeyTile {
- public:
-  HOTOPS_DEVICE KeyTile(const AnyAttention& p, int kv_head) : p_(p), kv_head_(kv_head) {}
-
-  // Lane l knows the place of key l % 16. A hidden key loads as zeros.
-  HOTOPS_DEVICE void load_keys(KeyPlace places) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half)
-      load_row<32>(keys_[half], p_.key_cache, places, 8 * half + g_, 8 * t_);
-  }
-
-  HOTOPS_DEVICE void load_values(KeyPlace places) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      live_[i] = load_row<64>(values_[i], p_.value_cache, places, key_of(i), 8 * g_);
-  }
-
-  // This lane's four keys: it has head g's scores for them.
-  HOTOPS_DEVICE int key_of(int i) const { return i / 2 * 8 + 2 * t_ + i % 2; }
-  HOTOPS_DEVICE bool live(int i) const { return live_[i]; }
-
-  // `query` holds this lane's packs of head g, a group's width apart.
-  HOTOPS_DEVICE Floats<4> products(const Pack<T>* query) const {
-    float sums[2][4] = {};
-#pragma unroll
-    for (int c = 0; c < D / 32; ++c) {
-      const uint4 q = query[c * kGroupLanes].bits;
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const uint4 k = keys_[half][c].bits;
-        mma<T>(sums[half], {q.x, 0, q.y, 0}, k.x, k.y);
-        mma<T>(sums[half], {q.z, 0, q.w, 0}, k.z, k.w);
-      }
-    }
-    return {{sums[0][0], sums[0][1], sums[1][0], sums[1][1]}};
-  }
-
-  // weighted[c][w] holds columns 64 c + 8 g + 2 w and the next, for heads 2 t and 2 t + 1.
-  HOTOPS_DEVICE void add_values(float (&weighted)[D / 64][4][4], const Floats<4>& shares) const {
-    const uint32_t first = pack_pair<T>(shares[0], shares[1]);
-    const uint32_t second = pack_pair<T>(shares[2], shares[3]);
-    const auto lows = [](uint32_t a, uint32_t b) { return (a & 0xffffU) | b << 16; };
-    const auto highs = [](uint32_t a, uint32_t b) { return a >> 16 | (b & 0xffff0000U); };
-#pragma unroll
-    for (int c = 0; c < D / 64; ++c) {
-#pragma unroll
-      for (int w = 0; w < 4; ++w) {
-        uint32_t v[4];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const uint4 bits = values_[i][c].bits;
-          v[i] = w == 0 ? bits.x : w == 1 ? bits.y : w == 2 ? bits.z : bits.w;
-        }
-        mma<T>(weighted[c][w],
-               {lows(v[0], v[1]), highs(v[0], v[1]), lows(v[2], v[3]), highs(v[2], v[3])}, first,
-               second);
-      }
-    }
-  }
-
- private:
-  template <int Step>
-  HOTOPS_DEVICE bool load_row(Pack<T> (&packs)[D / Step], const View<3>& cache, KeyPlace places,
-                              int key, int column) const {
-    const KeyPlace place{shuffle(places.block, key), shuffle(places.offset, key)};
-    const T* row = cache.at<T>(place.block, place.offset, kv_head_) + column;
-    const int width = place ? p_.head_size - column : 0;
-#pragma unroll
-    for (int c = 0; c < D / Step; ++c)
-      packs[c] = c * Step < width ? Pack<T>::stream(row + c * Step) : Pack<T>{};
-    return static_cast<bool>(place);
-  }
-
-  const AnyAttention& p_;
-  const int kv_head_;
-  const int g_ = lane_index() / 4;
-  const int t_ = lane_index() % 4;
-  Pack<T> keys_[2][D / 32];
-  Pack<T> values_[4][D / 64];
-  bool live_[4] = {};
+struct DecodeGrid {
+  Divisor head_tiles;  // of a KV head
+  Divisor kv_heads;
+  Divisor pieces;
+  Divisor block_size;
+  int group;
+  int stages;
 };
+
+// Starts copies of four rows, eight lanes to each. A null row becomes zeros.
+template <class T, int D>
+HOTOPS_DEVICE void copy_four_rows(T* tile, int first_row, const T* from, const AnyAttention& p) {
+  const int first = lane_index() % 8 * 8;
+  const int width = from != nullptr ? p.head_size - first : 0;
+  const T* source = from != nullptr ? from + first : p.query.at<T>();
+#pragma unroll
+  for (int column = 0; column < D; column += 64) {
+    copy_async_once(tile + tile_offset<D>(first_row + lane_index() / 8, first / 8) + column,
+                    source + column, column < width);
+  }
+}
+
+template <class T>
+HOTOPS_DEVICE const T* shuffle_address(const T* address, int lane) {
+  const auto bits = reinterpret_cast<uint64_t>(address);
+  const uint64_t high = shuffle(static_cast<uint32_t>(bits >> 32), lane);
+  return reinterpret_cast<const T*>(high << 32 | shuffle(static_cast<uint32_t>(bits), lane));
+}
+
+// This lane's part in loading 16 columns of 16 rows: 8 x 8 matrices, in the order of their rows.
+template <int D>
+HOTOPS_DEVICE int operand_offset(int index) {
+  const int lane = lane_index();
+  return tile_offset<D>(lane / 16 * 8 + lane % 8, index % 4 * 2 + lane / 8 % 2) + index / 4 * 64;
+}
+
+// Head g's dot products with keys 2t, 2t + 1, 2t + 8 and 2t + 9.
+template <class T, int D>
+HOTOPS_DEVICE Floats<4> multiply_keys(const uint32_t (&query)[D / 32][4], const T* keys) {
+  float sums[2][2][4] = {};
+#pragma unroll
+  for (int i = 0; i < D / 16; ++i) {
+    uint32_t k[4];
+    load_matrices(k, keys + operand_offset<D>(i));
+    const uint32_t q[4] = {query[i / 2][i % 2 * 2], 0, query[i / 2][i % 2 * 2 + 1], 0};
+    mma<T>(sums[i % 2][0], q, k[0], k[1]);
+    mma<T>(sums[i % 2][1], q, k[2], k[3]);
+  }
+  Floats<4> products;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) products[i] = sums[0][i / 2][i % 2] + sums[1][i / 2][i % 2];
+  return products;
+}
 
 template <class T, int D>
 __global__ void __launch_bounds__(AttentionPolicy::kMaxThreads, D == 256 ? 1 : 2)
-    decode(AnyAttention p, Pieces pieces) {
-  constexpr int kRow = D + 4;  // floats; spreads the heads over the banks
-  const int g = lane_index() / 4;
-  const int t = lane_index() % 4;
-  const int head_tiles = ceil_div(p.group(), kHeads);
-  const int tile = static_cast<int>(blockIdx.x % (p.kv_heads * head_tiles));
-  const int piece = static_cast<int>(blockIdx.x / (p.kv_heads * head_tiles) % pieces.launched);
-  const int64_t sequence = blockIdx.x / (p.kv_heads * head_tiles) / pieces.launched;
-  const int kv_head = tile / head_tiles;
-  const int first_head = kv_head * p.group() + tile % head_tiles * kHeads;
-  const int heads = lesser(p.group() - tile % head_tiles * kHeads, kHeads);
-  const int head = first_head + lesser(g, heads - 1);
-  auto* sums = shared_memory<float>();  // [groups][kHeads][kRow]; until the end, each lane's query
-  auto* masses = reinterpret_cast<Mass*>(sums + group_count() * kHeads * kRow);
-  auto* query = reinterpret_cast<Pack<T>*>(sums + group_index() * kHeads * kRow) + lane_index();
+    decode(AnyAttention p, Pieces pieces, DecodeGrid grid) {
+  constexpr int kTile = 2 * kKeys * D;
+  const int lane = lane_index();
+  const int g = lane / 4;
+  const int t = lane % 4;
+  const Divisor::Parts by_tile = grid.head_tiles.split(blockIdx.x);
+  const Divisor::Parts by_head = grid.kv_heads.split(by_tile.quotient);
+  const Divisor::Parts by_piece = grid.pieces.split(by_head.quotient);
+  const int sequence = by_piece.quotient;
+  const int first_head = by_head.remainder * grid.group + by_tile.remainder * kHeads;
+  const int heads = lesser(grid.group - by_tile.remainder * kHeads, kHeads);
+  T* queries = shared_memory<T>();                         // [kHeads][D]
+  T* ring = queries + kHeads * D + group_index() * kTile;  // a stage: keys and values a group
+
+  // The lower lanes find the rows of the group's keys, and the upper ones those of its values.
+  const bool finds_keys = lane < kKeys;
+  const T* cache = finds_keys ? p.key_cache.at<T>(0, 0, by_head.remainder)
+                              : p.value_cache.at<T>(0, 0, by_head.remainder);
+  const int64_t block_stride = finds_keys ? p.key_cache.stride[0] : p.value_cache.stride[0];
+  const int64_t key_stride = finds_keys ? p.key_cache.stride[1] : p.value_cache.stride[1];
   await_previous_kernel();
 
   const int keys = key_count(p, sequence);
-  const float slope = slope_of(p, head);
-  const KeyRange range = pieces.piece(visible_keys(p, keys - 1, keys), piece);
-  if (pieces.values != nullptr && range.begin >= range.end) return;
-  const auto find_places = [&](int first) {
-    const int key = first + lane_index() % kKeys;
-    return key < range.end ? find_key(p, sequence, key) : KeyPlace{};
+  const KeyRange range = pieces.piece(visible_keys(p, keys - 1, keys), by_piece.remainder);
+  const bool idle = range.begin >= range.end;
+  if (pieces.values != nullptr && idle) return;
+  const float slope = slope_of(p, first_head + lesser(g, heads - 1));
+  const int step_keys = group_count() * kKeys;
+  const int own_first = range.begin + group_index() * kKeys;
+  const auto page_of = [&](int step) {
+    return grid.block_size.split(
+        lesser(own_first + step * step_keys + lane % kKeys, range.end - 1));
   };
-  Pack<T> own_query[D / 32];
-#pragma unroll
-  for (int c = 0; c < D / 32; ++c) {
-    if (32 * c + 8 * t < p.head_size)
-      own_query[c] = Pack<T>::load(p.query.at<T>(sequence, head) + 32 * c + 8 * t);
+
+  // Each step's pages are looked up one step before its copies start.
+  int64_t block = idle ? 0 : p.block_tables.integer(sequence, page_of(0).quotient);
+  if (group_index() < 2 && !idle) {
+    const int head = 4 * group_index() + lane / 8;
+    copy_four_rows<T, D>(queries, 4 * group_index(),
+                         head < heads ? p.query.at<T>(sequence, first_head + head) : nullptr, p);
   }
-
-  // Keys are asked for as soon as the last ones are used, and so are values.
-  const int step = group_count() * kKeys;
-  int first = range.begin + group_index() * kKeys;
-  KeyPlace places = find_places(first);
-  KeyPlace next = find_places(first + step);
-  KeyTile<T, D> in_flight(p, kv_head);
-  in_flight.load_keys(places);
-  in_flight.load_values(places);
+  const auto fetch = [&](int step, int stage) {
+    const bool live =
+        own_first + step * step_keys + lane % kKeys < range.end && block >= 0 && block < p.blocks;
+    const T* row =
+        live ? cache + block * block_stride + page_of(step).remainder * key_stride : nullptr;
+    block = p.block_tables.integer(sequence, page_of(step + 1).quotient);
+    T* tile = ring + stage * group_count() * kTile;
+    const T* rows[2 * kKeys / 4];
 #pragma unroll
-  for (int c = 0; c < D / 32; ++c) query[c * kGroupLanes] = own_query[c];
-
-  Mass mass;  // of head g; the sum covers this lane's keys
-  float weighted[D / 64][4][4] = {};
-  const auto rescale = [&](float max) {
-    const float shrink = fast_exp2(mass.max - finite_or_zero(max));
-    mass = {max, mass.sum * shrink};
-    const float of_heads[2] = {shuffle(shrink, 8 * t), shuffle(shrink, 8 * t + 4)};
+    for (int i = 0; i < 2 * kKeys / 4; ++i) rows[i] = shuffle_address(row, 4 * i + lane / 8);
 #pragma unroll
-    for (int i = 0; i < D / 4; ++i) weighted[i / 16][i / 4 % 4][i % 4] *= of_heads[i % 2];
+    for (int i = 0; i < 2 * kKeys / 4; ++i) copy_four_rows<T, D>(tile, 4 * i, rows[i], p);
   };
-  for (; first < range.end; first += step) {
-    Floats<4> scores = in_flight.products(query);
-    places = next;
-    in_flight.load_keys(places);
-    next = find_places(first + 2 * step);
 
+  uint32_t query[D / 32][4] = {};
+  Mass mass;                       // of head g; the sum covers this lane's keys
+  float weighted[D / 16][4] = {};  // columns 16 i + g and 8 further, of heads 2t and 2t + 1
+  const auto use = [&](int step, int stage) {
+    if (step == 0) {
+#pragma unroll
+      for (int i = 0; i < D / 32; ++i)
+        load_matrices(query[i], queries + tile_offset<D>(lane % 8, 4 * i + lane / 8));
+    }
+    const T* tile = ring + stage * group_count() * kTile;
+    Floats<4> scores = multiply_keys<T, D>(query, tile);
     float max = mass.max;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int distance = keys - 1 - first - in_flight.key_of(i);
-      scores[i] = in_flight.live(i) ? score_of(p, scores[i], slope, distance) : -kInfinity;
+      const int key = own_first + step * step_keys + i / 2 * 8 + 2 * t + i % 2;
+      const float score = score_of(p, scores[i], slope, keys - 1 - key);
+      scores[i] = key < range.end ? score : -kInfinity;
       max = fmaxf(max, scores[i]);
     }
-    rescale(lane_max(max, 4));
+    max = lane_max(max, 4);
+    const float shrink = fast_exp2(mass.max - finite_or_zero(max));
+    mass = {max, mass.sum * shrink};
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      scores[i] = fast_exp2(scores[i] - finite_or_zero(mass.max));
-      mass.sum += scores[i];
-    }
-    in_flight.add_values(weighted, scores);
-    in_flight.load_values(places);
-  }
+    for (int i = 0; i < 4; ++i) mass.sum += scores[i] = fast_exp2(scores[i] - finite_or_zero(max));
 
-  // Bring the groups to one maximum, and add them up.
-  Mass* own_mass = masses + group_index() * kHeads + g;
-  if (t == 0) own_mass->max = mass.max;
-  block_barrier();
-  float max = -kInfinity;
-  for (int group = 0; group < group_count(); ++group)
-    max = fmaxf(max, masses[group * kHeads + g].max);
-  rescale(max);
+    const float shrinks[2] = {shuffle(shrink, 8 * t), shuffle(shrink, 8 * t + 4)};
+#pragma unroll
+    for (int i = 0; i < D / 16; ++i) {
+      uint32_t v[4];
+      load_matrices_transposed(v, tile + kKeys * D + operand_offset<D>(i));
+#pragma unroll
+      for (int j = 0; j < 4; ++j) weighted[i][j] *= shrinks[j % 2];
+      mma<T>(weighted[i], v, pack_pair<T>(scores[0], scores[1]),
+             pack_pair<T>(scores[2], scores[3]));
+    }
+  };
+  run_staged(idle ? 0 : ceil_div(range.end - range.begin, step_keys), grid.stages, fetch, use);
+
+  // Join the groups. Every lane goes on serving head g.
+  constexpr int kRow = D + 4;
+  auto* sums = shared_memory<float>();  // [groups][kHeads][kRow]
+  auto* masses = reinterpret_cast<Mass*>(sums + group_count() * kHeads * kRow);
   mass.sum = lane_sum(mass.sum, 4);
-  if (t == 0) own_mass->sum = mass.sum;
+  if (t == 0) masses[group_index() * kHeads + g] = mass;
 #pragma unroll
-  for (int c = 0; c < D / 64; ++c) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int odd = i % 2;
-      const auto& low = weighted[c][i / 2 * 2];
-      const auto& high = weighted[c][i / 2 * 2 + 1];
-      Pack<float>::round({{low[odd], low[2 + odd], high[odd], high[2 + odd]}})
-          .store(sums + (group_index() * kHeads + 2 * t + odd) * kRow + 64 * c + 8 * g + i / 2 * 4);
-    }
+  for (int i = 0; i < D / 4; ++i) {
+    sums[(group_index() * kHeads + 2 * t + i % 2) * kRow + i / 2 * 8 + g] = weighted[i / 4][i % 4];
   }
   block_barrier();
-
-  // Every lane still serves head g, whose maximum it knows.
   if (g >= heads) return;
-  mass.sum = 0;
-  for (int group = 0; group < group_count(); ++group) mass.sum += masses[group * kHeads + g].sum;
+
+  constexpr int kMaxGroups = AttentionPolicy::kMaxThreads / kGroupLanes;
+  float shares[kMaxGroups];
+  mass = {};
+#pragma unroll
+  for (int group = 0; group < kMaxGroups; ++group) {
+    shares[group] = group < group_count() ? masses[group * kHeads + g].max : -kInfinity;
+    mass.max = fmaxf(mass.max, shares[group]);
+  }
+#pragma unroll
+  for (int group = 0; group < kMaxGroups; ++group) {
+    shares[group] = fast_exp2(shares[group] - finite_or_zero(mass.max));
+    if (group < group_count()) mass.sum += shares[group] * masses[group * kHeads + g].sum;
+  }
+#pragma unroll 1
   for (int column = 16 * group_index() + 4 * t; column < p.head_size;
        column += 16 * group_count()) {
     Floats<4> total{};
-    for (int group = 0; group < group_count(); ++group) {
-      const auto part = Pack<float>::load(sums + (group * kHeads + g) * kRow + column).values();
 #pragma unroll
-      for (int i = 0; i < 4; ++i) total[i] += part[i];
+    for (int group = 0; group < kMaxGroups; ++group) {
+      const float* from = sums + (group * kHeads + g) * kRow + column;
+      const auto part = (group < group_count() ? Pack<float>::load(from) : Pack<float>{}).values();
+#pragma unroll
+      for (int i = 0; i < 4; ++i) total[i] += shares[group] * part[i];
     }
-    pieces.store<T>(p, sequence, head, piece, column, total, mass);
+    pieces.store<T>(p, sequence, first_head + g, by_piece.remainder, column, total, mass);
   }
 }
 
 void run(Call& call, const DecodeProblem& specific, const AttentionPolicy& policy) {
   const AnyAttention problem = any_attention(specific);
   const Pieces pieces = plan_pieces(call, problem, policy);
-  const int64_t blocks =
-      problem.sequences * pieces.launched * problem.kv_heads * ceil_div(problem.group(), kHeads);
+  const int head_tiles = ceil_div(problem.group(), kHeads);
+  const DecodeGrid grid{Divisor(head_tiles),      Divisor(problem.kv_heads),
+                        Divisor(pieces.launched), Divisor(problem.block_size),
+                        problem.group(),          policy.stages};
+  const int64_t blocks = problem.sequences * pieces.launched * problem.kv_heads * head_tiles;
   with_half_type(problem.dtype, [&](auto element) {
     with_constant<64, 128, 256>(padded_head_size(problem.head_size), [&](auto columns) {
       launch(call, decode<decltype(element), decltype(columns)::value>, blocks, policy, problem,
-             pieces);
+             pieces, grid);
     });
   });
   merge_pieces(call, problem, pieces);

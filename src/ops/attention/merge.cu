@@ -5,20 +5,31 @@
 namespace hotops::gpu {
 namespace {
 
-constexpr int kThreads = 128;
-constexpr int kBatch = 8;  // pieces in flight a lane
+constexpr int kThreads = 64;
+constexpr int kBatch = 4;  // pieces in flight a lane
 
-template <class T>
-__global__ void __launch_bounds__(kThreads) merge(AnyAttention p, Pieces pieces, int lanes) {
-  const int lane = thread_index() & (lanes - 1);
-  const int64_t item = int64_t{blockIdx.x} * (kThreads / lanes) + thread_index() / lanes;
-  const int64_t row = item / (pieces.columns / 4);
-  const int column = static_cast<int>(item - row * (pieces.columns / 4)) * 4;
-  const int64_t token = lesser(row / p.query_heads, p.tokens - 1);
-  const bool inside = row < p.tokens * p.query_heads;
+struct MergeGrid {
+  Divisor row_blocks;
+  Divisor heads;
+};
+
+template <class T, int Lanes>
+__global__ void __launch_bounds__(kThreads) merge(AnyAttention p, Pieces pieces, MergeGrid grid) {
+  const int lane = thread_index() % Lanes;
+  const Divisor::Parts block = grid.row_blocks.split(blockIdx.x);
+  const Divisor::Parts row = grid.heads.split(block.quotient);
+  const int column = (block.remainder * (kThreads / Lanes) + thread_index() / Lanes) * 4;
+  const int64_t first_piece = int64_t{block.quotient} * pieces.launched;
+  const bool inside = column < p.head_size;
+  const bool stores = inside && lane == 0;
   await_previous_kernel();
-  const int keys = key_count(p, token);
-  const int count = inside ? pieces.count(visible_keys(p, keys - 1, keys)) : 0;
+  const int keys = key_count(p, row.quotient);
+  const Floats<4> gates =
+      stores ? load_gates<T>(p, row.quotient, row.remainder, column) : Floats<4>{};
+  const auto exists = [&](int index) {
+    const KeyRange range = pieces.piece(visible_keys(p, keys - 1, keys), index);
+    return inside && range.begin < range.end;
+  };
 
   Mass mass;
   Floats<4> weighted{};
@@ -28,16 +39,17 @@ __global__ void __launch_bounds__(kThreads) merge(AnyAttention p, Pieces pieces,
 #pragma unroll
     for (int j = 0; j < 4; ++j) weighted[j] *= shrink;
   };
-  for (int first = lane; first < count; first += kBatch * lanes) {
+#pragma unroll 1
+  for (int first = lane; exists(first); first += kBatch * Lanes) {
     Mass masses[kBatch];
     Pack<float> values[kBatch];
     float max = mass.max;
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (first + i * lanes >= count) continue;
-      const int64_t piece = row * pieces.launched + first + i * lanes;
-      masses[i] = pieces.masses[piece];
-      values[i] = Pack<float>::load(pieces.values + piece * pieces.columns + column);
+      const bool live = exists(first + i * Lanes);
+      const float* from = pieces.values + (first_piece + first) * pieces.columns + column;
+      masses[i] = live ? pieces.masses[first_piece + first + i * Lanes] : Mass{};
+      values[i] = live ? Pack<float>::load(from + i * Lanes * pieces.columns) : Pack<float>{};
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) max = fmaxf(max, masses[i].max);
@@ -51,19 +63,18 @@ __global__ void __launch_bounds__(kThreads) merge(AnyAttention p, Pieces pieces,
     }
   }
 
-  rescale(lane_max(mass.max, lanes));
-  mass.sum = lane_sum(mass.sum, lanes);
+  rescale(lane_max(mass.max, Lanes));
+  mass.sum = lane_sum(mass.sum, Lanes);
 #pragma unroll
-  for (int j = 0; j < 4; ++j) weighted[j] = lane_sum(weighted[j], lanes);
-  if (inside && lane == 0)
-    store_result<T>(p, token, static_cast<int>(row % p.query_heads), column, weighted, mass);
+  for (int j = 0; j < 4; ++j) weighted[j] = lane_sum(weighted[j], Lanes);
+  if (stores) store_result<T>(p, row.quotient, row.remainder, column, weighted, mass, gates);
 }
 
 }  // namespace
 
 Pieces plan_pieces(Call& call, const AttentionShape& shape, const AttentionPolicy& policy) {
   const int needed = greater(ceil_div(shape.most_keys, policy.piece_keys), 1);
-  Pieces pieces{policy.splits, policy.piece_keys, lesser(policy.splits, needed),
+  Pieces pieces{Divisor(policy.splits), policy.piece_keys, lesser(policy.splits, needed),
                 round_up(shape.head_size, 4)};
   if (pieces.launched > 1) {
     const int64_t rows = shape.tokens * shape.query_heads * pieces.launched;
@@ -75,11 +86,16 @@ Pieces plan_pieces(Call& call, const AttentionShape& shape, const AttentionPolic
 
 void merge_pieces(Call& call, const AnyAttention& problem, const Pieces& pieces) {
   if (pieces.values == nullptr) return;
-  const int lanes = lesser(next_power_of_two(ceil_div(pieces.most, kBatch)), 16);
-  const int64_t items = problem.tokens * problem.query_heads * (pieces.columns / 4);
+  const int splits = pieces.most.value();
+  const int lanes = splits <= kBatch ? 1 : splits <= 4 * kBatch ? 4 : 16;
+  const int row_blocks = ceil_div(pieces.columns / 4, kThreads / lanes);
+  const MergeGrid grid{Divisor(row_blocks), Divisor(problem.query_heads)};
   with_float_type(problem.dtype, [&](auto element) {
-    launch(call, merge<decltype(element)>, ceil_div(items, kThreads / lanes),
-           {GpuTier::portable, kThreads}, problem, pieces, lanes);
+    with_constant<1, 4, 16>(lanes, [&](auto constant) {
+      launch(call, merge<decltype(element), decltype(constant)::value>,
+             problem.tokens * problem.query_heads * row_blocks, {GpuTier::portable, kThreads},
+             problem, pieces, grid);
+    });
   });
 }
 

@@ -1,35 +1,34 @@
 // Splitting a context: each block attends to one piece, and merge_pieces() joins the results.
 #pragma once
 
+#include "gpu/divisor.h"
 #include "ops/attention/rows.h"
 
 namespace hotops::gpu {
 
 struct Pieces {
-  int most = 1;  // the policy's splits
-  int unit = 1;  // keys; a piece is a multiple
+  Divisor most;  // the policy's splits
+  int unit = 1;  // keys; a piece is a multiple of this power of two
   int launched = 1;
   int columns = 0;          // the head size, in whole Floats<4>
   float* values = nullptr;  // [T, q_heads, launched, columns]; null in one pass
   Mass* masses = nullptr;   // [T, q_heads, launched]
 
-  HOTOPS_DEVICE int length(KeyRange keys) const {
-    return greater(round_up(ceil_div(keys.end - keys.begin, most), unit), unit);
-  }
-  HOTOPS_DEVICE int count(KeyRange keys) const {
-    return ceil_div(keys.end - keys.begin, length(keys));
-  }
-
   HOTOPS_DEVICE KeyRange piece(KeyRange keys, int index) const {
-    const int begin = keys.begin + index * length(keys);
-    return {begin, lesser(begin + length(keys), keys.end)};
+    const int share = most.split(greater(keys.end - keys.begin, 1) + most.value() - 1).quotient;
+    const int length = (share + unit - 1) & -unit;
+    const int begin = keys.begin + index * length;
+    return {begin, lesser(begin + length, keys.end)};
   }
 
   // Four columns of a row's result over one piece, which is the final one if there is no other.
   template <class T>
   HOTOPS_DEVICE void store(const AnyAttention& p, int64_t token, int head, int index, int column,
                            const Floats<4>& weighted, Mass mass) const {
-    if (values == nullptr) return store_result<T>(p, token, head, column, weighted, mass);
+    if (values == nullptr) {
+      return store_result<T>(p, token, head, column, weighted, mass,
+                             load_gates<T>(p, token, head, column));
+    }
     const int64_t row = (token * p.query_heads + head) * launched + index;
     Pack<float>::round(weighted).store(values + row * columns + column);
     if (column == 0) masses[row] = mass;

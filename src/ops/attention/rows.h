@@ -29,7 +29,7 @@ HOTOPS_DEVICE KeyRange visible_keys(const AnyAttention& p, int position, int key
           p.window_right < 0 ? keys : lesser(position + p.window_right + 1, keys)};
 }
 
-// Where a key lies in the cache. A page outside the cache counts as hidden.
+// Where a key lies in the cache. A page outside the cache has no place.
 struct KeyPlace {
   int block = -1;
   int offset = 0;
@@ -80,14 +80,20 @@ HOTOPS_DEVICE RowEnd end_row(const AnyAttention& p, int head, Mass mass) {
   return {shrink / mass.sum, (mass.max + log2f(mass.sum)) / kLog2E};
 }
 
+template <class T>
+HOTOPS_DEVICE Floats<4> load_gates(const AnyAttention& p, int64_t token, int head, int column) {
+  Floats<4> gates{};
+#pragma unroll
+  for (int i = 0; p.gate && i < 4; ++i) {
+    gates[i] = to_float(p.gate.at<T>(token, head)[lesser(column + i, p.head_size - 1)]);
+  }
+  return gates;
+}
+
 // Finishes four columns of a row, from `column`, as far as the head has them.
 template <class T>
 HOTOPS_DEVICE void store_result(const AnyAttention& p, int64_t token, int head, int column,
-                                const Floats<4>& weighted, Mass mass) {
-  Floats<4> gates{};
-#pragma unroll
-  for (int i = 0; p.gate && i < 4; ++i)
-    gates[i] = to_float(p.gate.at<T>(token, head)[lesser(column + i, p.head_size - 1)]);
+                                const Floats<4>& weighted, Mass mass, const Floats<4>& gates) {
   const RowEnd end = end_row(p, head, mass);
 #pragma unroll
   for (int i = 0; i < 4; ++i) {

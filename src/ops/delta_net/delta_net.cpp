@@ -160,7 +160,10 @@ void fused_delta_net(Context& context, const Tensor& out, const Tensor& qkv, con
   if (packed.count * heads == 0) return;
 
   const Gates raw{gates.a, gates.b, gates.a_log, gates.dt_bias};
-  if (call.on_gpu() && !sequences.cu_seqlens) {
+  const bool usual_convolution = convolution.weight.size(1) <= DeltaStepPolicy::kMaxTaps &&
+                                 convolution.weight.dtype == qkv.dtype &&
+                                 (!convolution.bias || convolution.bias.dtype == qkv.dtype);
+  if (call.on_gpu() && !sequences.cu_seqlens && usual_convolution) {
     return delta_step_kernel.run(call, {{delta_shape(z, key_heads, state)},
                                         out,
                                         z,

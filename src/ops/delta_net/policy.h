@@ -75,31 +75,40 @@ struct DeltaStepShape : DeltaShape {};
 // The value heads of one key head share its convolution state, so they run in one block or cluster.
 struct DeltaStepPolicy : Policy {
   static constexpr int kMaxThreads = 1024;
+  static constexpr int kMaxTaps = 4;
 
   int pack = 1;
-  int cluster = 1;  // blocks a key head
+  int cluster = 1;     // blocks a key head
+  int early_rows = 0;  // of a block's state, prefetched while the kernel before still runs
 
-  std::string describe() const { return fields("pack", pack, "cluster", cluster); }
+  std::string describe() const {
+    return fields("pack", pack, "cluster", cluster, "early_rows", early_rows);
+  }
 };
 
 inline std::vector<DeltaStepPolicy> candidates(const Hardware& hardware,
                                                const DeltaStepShape& shape) {
   constexpr int kMaxCluster = 8;
+  const bool leaves_sms_idle = shape.tokens * shape.value_heads <= hardware.sms;
   std::vector<DeltaStepPolicy> policies;
   const auto add = [&](int cluster, int threads, const char* why) {
     const int heads = shape.heads_per_key() / cluster;
-    const int floats = 2 * kMaxDeltaHeadSize + heads * (2 * shape.value_size + 2);
+    const int floats = 2 * kMaxDeltaHeadSize + heads * (3 * shape.value_size + 2);
     const int pack = pack_length(hardware, DType::float32, shape.aligned_state);
-    policies.push_back({{GpuTier::portable, threads, 64, floats * 4, why}, pack, cluster});
+    // While SMs are idle the card waits on latency; else more than a round would crowd L2.
+    const int early_rows = hardware.tier != GpuTier::sm90 ? 0
+                           : leaves_sms_idle              ? heads * shape.value_size
+                                                          : threads / 16;
+    policies.push_back(
+        {{GpuTier::portable, threads, 64, floats * 4, why}, pack, cluster, early_rows});
   };
   const bool clusters = hardware.tier == GpuTier::sm90 && shape.heads_per_key() > 1 &&
                         shape.heads_per_key() <= kMaxCluster;
-  const bool fills_card = shape.tokens * shape.key_heads >= hardware.sms;
-  if (clusters && !fills_card)
+  // In a cluster each channel needs a thread to hold its window until all have read it.
+
+  if (clusters && leaves_sms_idle && 2 * shape.key_size + shape.value_size <= 512)
     add(shape.heads_per_key(), 512, "few sequences: a block a value head");
-  for (const int threads : {512, 256, 1024}) add(1, threads, "a block a key head");
-  if (clusters) add(shape.heads_per_key(), 256, "");
-  if (clusters) add(shape.heads_per_key(), fills_card ? 512 : 1024, "");
+  for (const int threads : {1024, 512, 256}) add(1, threads, "a block a key head");
   return policies;
 }
 

@@ -2,7 +2,8 @@
 //
 // A block takes one key head of one sequence, with all its value heads or, in a cluster, one of
 // them. With S the old state, the output is decay * S q + delta * (k . q), so one pass over S does
-// it all.
+// it.
+#include "gpu/divisor.h"
 #include "gpu/reduce.h"
 #include "ops/delta_net/kernels.h"
 #include "ops/norm/normalise.h"
@@ -10,236 +11,271 @@
 namespace hotops::gpu {
 namespace {
 
-constexpr int kLaneColumns = 16;  // of a row of the state
-constexpr int kLaneRows = 2;
+constexpr int kPast = DeltaStepPolicy::kMaxTaps - 1;
 
+struct StepGrid {
+  Divisor cluster;
+  Divisor key_heads;
+  Divisor value_size;
+  int heads;       // value heads a block
+  int early_rows;  // of the state, asked into L2 before the kernel before has ended
+};
+
+// In shared memory. A row is one column of v of one of the block's heads.
 struct Staged {
   float* q;  // [kMaxDeltaHeadSize], padded with zeros, as k is
   float* k;
-  float* v;  // [heads][Dv], as o is
+  float* v;       // [rows], as the next two are
+  float* factor;  // the norm's weight times its gate
   float* o;
   float* decay;  // [heads], as beta is
   float* beta;
 };
 
-// A block's channels: q, k, then its heads' v.
-struct Channels {
-  int key_size;
-  int count;
-  int first_q, first_k, first_v;
+// A channel's window after this token, newest first, until it may be written.
+template <class T>
+struct Window {
+  T* newest = nullptr;
+  T inputs[kPast];
 
-  HOTOPS_DEVICE int operator[](int i) const {
-    return i < key_size       ? first_q + i
-           : i < 2 * key_size ? first_k + i - key_size
-                              : first_v + i - 2 * key_size;
+  // Returns the convolution.
+  HOTOPS_DEVICE float advance(const DeltaStepProblem& p, int token, int64_t slot, bool resumes,
+                              int channel) {
+    const T* weight = p.conv.weight.at<T>(channel, p.taps - 1);
+    newest = p.conv.state.at<T>(slot, channel, p.taps - 2);
+    T all[kPast + 1] = {p.qkv.at<T>(token)[channel]};
+    T weights[kPast + 1] = {*weight};
+    const T bias = p.conv.bias ? *p.conv.bias.at<T>(channel) : T{};
+#pragma unroll
+    for (int age = 1; age <= kPast; ++age) {
+      if (age < p.taps && resumes) all[age] = newest[(1 - age) * p.conv.state.stride[2]];
+      if (age < p.taps) weights[age] = weight[-age * p.conv.weight.stride[1]];
+    }
+    float sum = to_float(bias);
+#pragma unroll
+    for (int age = kPast; age >= 0; --age) {
+      sum += to_float(weights[age]) * to_float(all[age]);
+      if (age < kPast) inputs[age] = all[age];
+    }
+    return rounded<T>(silu(sum));
+  }
+
+  HOTOPS_DEVICE void store(const DeltaStepProblem& p) const {
+#pragma unroll
+    for (int age = 0; age < kPast; ++age) {
+      if (newest != nullptr && age < p.taps - 1)
+        newest[-age * p.conv.state.stride[2]] = inputs[age];
+    }
   }
 };
 
-template <class T>
-HOTOPS_DEVICE float convolve(const DeltaStepProblem& p, int64_t token, int64_t slot, bool resumes,
-                             int channel) {
-  const int past = p.taps - 1;
-  float sum = p.conv.bias ? p.conv.bias.load(channel) : 0;
-  const float newest = p.conv.weight.load(channel, past) * to_float(p.qkv.at<T>(token)[channel]);
-  constexpr int kBatch = 3;  // loads in flight
-  for (int first = 0; resumes && first < past; first += kBatch) {
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int tap = lesser(first + i, past - 1);
-      const float term =
-          p.conv.weight.load(channel, tap) * to_float(*p.conv.state.at<T>(slot, channel, tap));
-      sum += first + i < past ? term : 0;
-    }
+// The L2 norms of q and k are applied as scalars.
+struct KeyScales {
+  float q, k;
+  float q_dot_k;
+};
+
+// A block's rows of the state. It takes them in rounds, `Lanes` lanes to a row.
+template <class P, int Lanes>
+class StateRows {
+ public:
+  HOTOPS_DEVICE StateRows(const DeltaStepProblem& p, const StepGrid& grid, int64_t slot,
+                          int first_head)
+      : p_(p), grid_(grid), state_(p.state.at<float>(slot, first_head)) {}
+
+  HOTOPS_DEVICE static int round_rows() { return thread_count() / Lanes; }
+
+  HOTOPS_DEVICE void prefetch_round(int first) const {
+    constexpr int kLineFloats = 32;
+    const Divisor::Parts place = grid_.value_size.split(first + thread_index() / Lanes);
+    const int column = thread_index() % Lanes * kLineFloats;
+    if (P::kLength > 1 && place.quotient < grid_.heads && column < p_.key_size)
+      prefetch_line(address(place) + column);
   }
-  return rounded<T>(silu(sum + newest));
-}
 
-template <class T>
-HOTOPS_DEVICE void shift_window(const DeltaStepProblem& p, int64_t token, int64_t slot,
-                                bool resumes, int channel) {
-  T newer = p.qkv.at<T>(token)[channel];
-  for (int tap = p.taps - 2; tap >= 0; --tap) {
-    T* place = p.conv.state.at<T>(slot, channel, tap);
-    const T older = resumes && tap > 0 ? *place : T{};
-    *place = newer;
-    newer = older;
-  }
-}
-
-// `lanes` lanes share a row. Leaves each row's output in staged.o.
-template <class T, class P>
-HOTOPS_DEVICE void update_state(const DeltaStepProblem& p, const Staged& staged, float* state,
-                                bool resumes, int heads) {
-  constexpr int N = P::kLength;
-  constexpr int kPacks = kLaneColumns / N;
-  const int lanes = static_cast<int>(next_power_of_two(ceil_div(p.key_size, kLaneColumns)));
-  const int teams = thread_count() / lanes;
-  const int lane = thread_index() & (lanes - 1);
-  const auto column = [&](int pack) { return (pack * lanes + lane) * N; };
-  const int64_t column_stride = N > 1 ? 1 : p.state.stride[3];
-  const int rows = heads * p.value_size;
-
-  for (int first = 0; first < rows; first += kLaneRows * teams) {
-    P held[kLaneRows][kPacks];
-    const auto row_of = [&](int r) { return first + r * teams + thread_index() / lanes; };
-    const auto address = [&](int row) {
-      return state + row / p.value_size * p.state.stride[1] +
-             row % p.value_size * p.state.stride[2];
-    };
-#pragma unroll
-    for (int r = 0; r < kLaneRows; ++r) {
-      const float* from = address(row_of(r));
-#pragma unroll
-      for (int i = 0; i < kPacks; ++i) {
-        if (resumes && row_of(r) < rows && column(i) < p.key_size)
-          held[r][i] = P::stream(from + column(i) * column_stride);
-      }
-    }
-
-    // The norms of q and k are applied as scalars.
+  HOTOPS_DEVICE KeyScales scales(const Staged& staged) const {
     float qq = 0, kk = 0, qk = 0;
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
-      const auto q = P::load(staged.q + column(i)).values();
-      const auto k = P::load(staged.k + column(i)).values();
+      const auto q = own_pack(staged.q, i);
+      const auto k = own_pack(staged.k, i);
       qq = dot(q, q, qq);
       kk = dot(k, k, kk);
       qk = dot(q, k, qk);
     }
-    const float q_scale = p.scale * rsqrtf(lane_sum(qq, lanes) + kL2NormEps);
-    const float k_scale = rsqrtf(lane_sum(kk, lanes) + kL2NormEps);
-    qk = lane_sum(qk, lanes);
+    return {p_.scale * rsqrtf(lane_sum(qq, Lanes) + kL2NormEps),
+            rsqrtf(lane_sum(kk, Lanes) + kL2NormEps), lane_sum(qk, Lanes)};
+  }
 
+  // Updates a round of rows, and stages their outputs.
+  template <class T>
+  HOTOPS_DEVICE void update_round(int first, bool resumes, const Staged& staged,
+                                  const KeyScales& scales) const {
+    const int row = first + thread_index() / Lanes;
+    const Divisor::Parts place = grid_.value_size.split(row);
+    const int width = place.quotient < grid_.heads ? p_.key_size - first_column() : 0;
+    const int64_t column_stride = P::kLength > 1 ? 1 : p_.state.stride[3];
+    float* own = address(place) + first_column() * column_stride;
+    P held[kPacks];
 #pragma unroll
-    for (int r = 0; r < kLaneRows; ++r) {
-      float sq = 0, sk = 0;
+    for (int i = 0; i < kPacks; ++i) {
+      held[i] = resumes && i * kStep < width ? P::load(own + i * kStep * column_stride) : P{};
+    }
+    if (first + round_rows() >= grid_.early_rows) prefetch_round(first + round_rows());
+
+    float sq = 0, sk = 0;
 #pragma unroll
-      for (int i = 0; i < kPacks; ++i) {
-        sq = dot(held[r][i].values(), P::load(staged.q + column(i)).values(), sq);
-        sk = dot(held[r][i].values(), P::load(staged.k + column(i)).values(), sk);
-      }
-      sq = lane_sum(sq, lanes);
-      sk = lane_sum(sk, lanes);
-      const int row = row_of(r);
-      if (row >= rows) continue;
-      const float decay = staged.decay[row / p.value_size];
-      const float delta =
-          staged.beta[row / p.value_size] * (staged.v[row] - decay * k_scale * sk) * k_scale;
-      if (lane == 0) staged.o[row] = rounded<T>(q_scale * (decay * sq + delta * qk));
-      float* to = address(row);
+    for (int i = 0; i < kPacks; ++i) {
+      sq = dot(held[i].values(), own_pack(staged.q, i), sq);
+      sk = dot(held[i].values(), own_pack(staged.k, i), sk);
+    }
+    sq = lane_sum(sq, Lanes);
+    sk = lane_sum(sk, Lanes);
+    if (width <= 0) return;
+
+    const float decay = staged.decay[place.quotient];
+    const float delta =
+        staged.beta[place.quotient] * (staged.v[row] - decay * scales.k * sk) * scales.k;
+    if (first_column() == 0)
+      staged.o[row] = rounded<T>(scales.q * (decay * sq + delta * scales.q_dot_k));
 #pragma unroll
-      for (int i = 0; i < kPacks; ++i) {
-        auto values = held[r][i].values();
-        const auto k = P::load(staged.k + column(i)).values();
+    for (int i = 0; i < kPacks; ++i) {
+      auto values = held[i].values();
+      const auto k = own_pack(staged.k, i);
 #pragma unroll
-        for (int j = 0; j < N; ++j) values[j] = decay * values[j] + delta * k[j];
-        if (column(i) < p.key_size) P::round(values).store(to + column(i) * column_stride);
-      }
+      for (int j = 0; j < P::kLength; ++j) values[j] = decay * values[j] + delta * k[j];
+      if (i * kStep < width) P::round(values).store(own + i * kStep * column_stride);
     }
   }
-}
 
-// What the block will read from memory but its token. The slot may still change, which costs only
-// time.
-template <class T, class P>
-HOTOPS_DEVICE void prefetch_block(const DeltaStepProblem& p, int64_t token,
-                                  const Channels& channels, int first_head, int heads) {
-  const int channel = channels[lesser(thread_index(), channels.count - 1)];
-  const auto line_of = [](const auto& view, int64_t index) {
-    prefetch_line(static_cast<const char*>(view.data) +
-                  index * view.stride[0] * size_of(view.dtype));
-  };
-  line_of(p.conv.weight, channel);
-  if (thread_index() < p.value_size) line_of(p.norm.weight, thread_index());
-  if (thread_index() == 0) line_of(p.gates.a_log, first_head);
-  if (thread_index() == 0) line_of(p.gates.dt_bias, first_head);
-  const int64_t slot = p.sequences.slot(token);
-  if (slot < 0) return;
-  for (int tap = 0; tap < p.taps - 1; ++tap) prefetch_line(p.conv.state.at<T>(slot, channel, tap));
-  if (P::kLength > 1 && p.state.stride[2] == p.key_size && thread_index() < heads) {
-    prefetch(p.state.at<float>(slot, first_head + thread_index()), p.value_size * p.key_size * 4);
+ private:
+  static constexpr int kPacks = 16 / P::kLength;
+  static constexpr int kStep = Lanes * P::kLength;
+
+  HOTOPS_DEVICE static int first_column() { return thread_index() % Lanes * P::kLength; }
+  HOTOPS_DEVICE static auto own_pack(const float* row, int i) {
+    return P::load(row + first_column() + i * kStep).values();
   }
-}
+  HOTOPS_DEVICE float* address(Divisor::Parts place) const {
+    return state_ + place.quotient * p_.state.stride[1] + place.remainder * p_.state.stride[2];
+  }
 
-template <class T, class P>
+  const DeltaStepProblem& p_;
+  const StepGrid& grid_;
+  float* state_;
+};
+
+template <class T, class Rows>
 __global__ void __launch_bounds__(DeltaStepPolicy::kMaxThreads)
-    delta_step(DeltaStepProblem p, int cluster) {
-  const int rank = static_cast<int>(blockIdx.x % cluster);
-  const int key_head = static_cast<int>(blockIdx.x / cluster % p.key_heads);
-  const int64_t token = blockIdx.x / cluster / p.key_heads;
-  const int heads = p.heads_per_key() / cluster;
-  const int first_head = key_head * p.heads_per_key() + rank * heads;
-  const int rows = heads * p.value_size;
-  const int key_columns = p.key_heads * p.key_size;
-  const Channels channels{p.key_size, 2 * p.key_size + rows, key_head * p.key_size,
-                          key_columns + key_head * p.key_size,
-                          2 * key_columns + first_head * p.value_size};
+    delta_step(DeltaStepProblem p, StepGrid grid) {
+  const Divisor::Parts in_cluster = grid.cluster.split(blockIdx.x);
+  const Divisor::Parts by_key = grid.key_heads.split(in_cluster.quotient);
+  const int token = by_key.quotient;
+  const int first_head =
+      (by_key.remainder * grid.cluster.value() + in_cluster.remainder) * grid.heads;
+  const int rows = grid.heads * p.value_size;
   float* q = shared_memory<float>();
   float* v = q + 2 * kMaxDeltaHeadSize;
-  const Staged staged{q, q + kMaxDeltaHeadSize, v, v + rows, v + 2 * rows, v + 2 * rows + heads};
+  const Staged staged{
+      q, q + kMaxDeltaHeadSize, v, v + rows, v + 2 * rows, v + 3 * rows, v + 3 * rows + grid.heads};
   for (int i = p.key_size + thread_index(); i < kMaxDeltaHeadSize; i += thread_count())
     staged.q[i] = staged.k[i] = 0;
-  prefetch_block<T, P>(p, token, channels, first_head, heads);
+
+  // The block's channels are numbered through q, k and its rows.
+  const int channels = 2 * p.key_size + rows;
+  const auto part_of = [&](int i) { return i < p.key_size ? 0 : i < 2 * p.key_size ? 1 : 2; };
+  const auto channel_of = [&](int i) {
+    const int first = part_of(i) < 2 ? by_key.remainder * p.key_size : first_head * p.value_size;
+    return i + part_of(i) * (p.key_heads - 1) * p.key_size + first;
+  };
+  const int first_channel = channel_of(lesser(thread_index(), channels - 1));
+  prefetch_line(p.conv.weight.at<T>(first_channel));
+  // The kernel before may yet change the slot, which would cost only time.
+  if (const int64_t likely = grid.early_rows > 0 ? p.sequences.slot(token) : -1; likely >= 0) {
+    const Rows state(p, grid, likely, first_head);
+#pragma unroll 1
+    for (int first = 0; first < grid.early_rows; first += Rows::round_rows())
+      state.prefetch_round(first);
+#pragma unroll 1
+    for (int tap = 0; tap < p.taps - 1; ++tap)
+      prefetch_line(p.conv.state.at<T>(likely, first_channel, tap));
+  }
   await_previous_kernel();
 
   const int64_t slot = p.sequences.slot(token);
   const bool resumes = p.sequences.resumes(token);
+  const auto output = [&](int row) {
+    const Divisor::Parts place = grid.value_size.split(row);
+    return p.out.at<T>(token, first_head + place.quotient) + place.remainder;
+  };
   if (slot < 0) {
-    for (int row = thread_index(); row < rows; row += thread_count()) {
-      p.out.at<T>(token, first_head + row / p.value_size)[row % p.value_size] = T{};
-    }
+    for (int row = thread_index(); row < rows; row += thread_count()) *output(row) = T{};
     return;
   }
 
-  // The gates, from the far end of the block, and the convolution.
-  for (int head = thread_count() - 1 - thread_index(); head < heads; head += thread_count()) {
-    const float beta = p.gates.rate(token, first_head + head);
-    staged.decay[head] = expf(p.gates.log_decay(token, first_head + head));
-    staged.beta[head] = beta;
+  // The convolution from one end of the block, and the gates from the other.
+  Window<T> window;
+#pragma unroll 1
+  for (int i = thread_index(); i < channels; i += thread_count()) {
+    window.store(p);
+    q[i + part_of(i) * (kMaxDeltaHeadSize - p.key_size)] =
+        window.advance(p, token, slot, resumes, channel_of(i));
+    if (part_of(i) < 2 && in_cluster.remainder > 0) window.newest = nullptr;
   }
-  for (int i = thread_index(); i < channels.count; i += thread_count()) {
-    float* to = i < p.key_size       ? staged.q + i
-                : i < 2 * p.key_size ? staged.k + i - p.key_size
-                                     : staged.v + i - 2 * p.key_size;
-    *to = convolve<T>(p, token, slot, resumes, channels[i]);
+#pragma unroll 1
+  for (int row = thread_count() - 1 - thread_index(); row < rows; row += thread_count()) {
+    const Divisor::Parts place = grid.value_size.split(row);
+    const int head = first_head + place.quotient;
+    const float z = to_float(p.z.at<T>(token, head)[place.remainder]);
+    const float weight = p.norm.weight.load(place.remainder);
+    const float beta = p.gates.rate(token, head);
+    const float decay = expf(p.gates.log_decay(token, head));
+    staged.factor[row] = (weight + p.norm.offset) * silu(z);
+    if (place.remainder > 0) continue;
+    staged.beta[place.quotient] = beta;
+    staged.decay[place.quotient] = decay;
   }
-  if (cluster > 1) cluster_arrive();
+
+  // The window of q and k moves on only when every block of the cluster has read it.
+  if (grid.cluster.value() > 1) cluster_arrive();
+  block_barrier();
+  if (grid.cluster.value() > 1) cluster_wait();
+  window.store(p);
+
+  const Rows state(p, grid, slot, first_head);
+  const KeyScales scales = state.scales(staged);
+#pragma unroll 1
+  for (int first = 0; first < rows; first += Rows::round_rows())
+    state.template update_round<T>(first, resumes, staged, scales);
   block_barrier();
 
-  update_state<T, P>(p, staged, p.state.at<float>(slot, first_head), resumes, heads);
-  if (cluster > 1) cluster_wait();
-  block_barrier();
-
-  // The gated norm, a group to 32 columns of a head.
-  const int head_parts = ceil_div(p.value_size, kGroupLanes);
-  for (int part = group_index(); part < heads * head_parts; part += group_count()) {
-    const int head = part / head_parts;
-    const int column = lesser(part % head_parts * kGroupLanes + lane_index(), p.value_size - 1);
-    const float factor = (p.norm.weight.load(column) + p.norm.offset) *
-                         silu(to_float(p.z.at<T>(token, first_head + head)[column]));
-    const float* o = staged.o + head * p.value_size;
+  // The gated norm, a group to a head.
+  for (int head = group_index(); head < grid.heads; head += group_count()) {
+    const int end = (head + 1) * p.value_size;
     float squares = 0;
-    for (int i = lane_index(); i < p.value_size; i += kGroupLanes) squares += o[i] * o[i];
+    for (int row = head * p.value_size + lane_index(); row < end; row += kGroupLanes)
+      squares += staged.o[row] * staged.o[row];
     const float scale = inverse_rms(lane_sum(squares), p.value_size, p.norm.eps);
-    if (part % head_parts * kGroupLanes + lane_index() == column) {
-      p.out.at<T>(token, first_head + head)[column] = from_float<T>(o[column] * scale * factor);
+    T* out = p.out.at<T>(token, first_head + head) - head * p.value_size;
+    for (int row = head * p.value_size + lane_index(); row < end; row += kGroupLanes) {
+      out[row] = from_float<T>(staged.o[row] * scale * staged.factor[row]);
     }
-  }
-
-  // Every block of the cluster has read the window of q and k by now, and the first moves it on.
-  const int first_owned = rank == 0 ? 0 : 2 * p.key_size;
-  for (int i = first_owned + thread_count() - 1 - thread_index(); i < channels.count;
-       i += thread_count()) {
-    shift_window<T>(p, token, slot, resumes, channels[i]);
   }
 }
 
 void run(Call& call, const DeltaStepProblem& problem, const DeltaStepPolicy& policy) {
   const int64_t blocks = problem.tokens * problem.key_heads * policy.cluster;
+  const StepGrid grid{Divisor(policy.cluster), Divisor(problem.key_heads),
+                      Divisor(problem.value_size), problem.heads_per_key() / policy.cluster,
+                      policy.early_rows};
   with_float_type(problem.dtype, [&](auto element) {
     using T = decltype(element);
-    auto* kernel = policy.pack > 1 ? delta_step<T, Pack<float>> : delta_step<T, Pack<float, 1>>;
-    launch_clusters(call, kernel, blocks, policy.cluster, policy, problem, policy.cluster);
+    auto* kernel = delta_step<T, StateRows<Pack<float, 1>, 16>>;
+    if (policy.pack > 1) {
+      kernel = problem.key_size <= 128 ? delta_step<T, StateRows<Pack<float>, 8>>
+                                       : delta_step<T, StateRows<Pack<float>, 16>>;
+    }
+    launch_clusters(call, kernel, blocks, policy.cluster, policy, problem, grid);
   });
 }
 

@@ -43,6 +43,7 @@ struct StackedWeights {
 struct LinearProblem : LinearShape {
   View<1> out, x;  // [rows], then dense, as residual and norm_out are
   StackedWeights weights;
+  bool biased = false;
   Activation activation = Activation::none;  // column n is f(row n) * (row n + weight_rows / 2)
   View<1> residual;                          // optional; may be out
   NormFactor norm;                           // if `normed`; the normalised x is rounded

@@ -37,7 +37,10 @@ bool goes_to_blas(const Call& call, const LinearShape& shape) {
   if (call.on_gpu()) return wants_blas(call.hardware(), shape);
   if (shape.rows <= 64) return false;
   if (shape.dtype == DType::float32) return true;
-  return shape.dtype == DType::bfloat16 && call.cpu_isa() == CpuIsa::avx512 && has_matrix_unit();
+  // In a ragged last tile oneDNN reads on into the next row, whose NaN would then reach this one.
+  constexpr int kTileDepth = 32;
+  return shape.dtype == DType::bfloat16 && shape.depth % kTileDepth == 0 &&
+         call.cpu_isa() == CpuIsa::avx512 && has_matrix_unit();
 }
 
 void run_on_blas(Call& call, const LinearShape& shape, const Tensor& out, const Tensor& x,
@@ -125,6 +128,7 @@ void run_linear(Call& call, const Tensor& out, const Tensor& x, const std::vecto
   problem.dtype = x.dtype;
   problem.rows = x.size(0);
   problem.depth = x.size(-1);
+  problem.biased = !biases.empty();
   problem.aligned = in_whole_packs(x, fusions.norm.weight, fusions.norm_out);
   for (size_t i = 0; i < weights.size(); ++i) {
     problem.weights.parts[i] = {weights[i].data, biases.empty() ? nullptr : biases[i].data,

@@ -38,14 +38,15 @@ HOTOPS_DEVICE void stage_normalised(const LinearProblem& p, const T* x, T* stage
   }
 }
 
-template <class P, int Tokens>
-__global__ void __launch_bounds__(ProductPolicy::kMaxScalarThreads, Tokens == 1 ? 3 : 2)
+template <class P, int Tokens, int Packs>
+__global__ void __launch_bounds__(ProductPolicy::kMaxScalarThreads,
+                                  Tokens == 1 && Packs == 4 ? 3 : 2)
     multiply_pairs(LinearProblem p, int depth_groups, unsigned pair_blocks, WeightPrefetch ahead) {
   using T = typename P::Element;
   const int depth = static_cast<int>(p.depth);
   const int tile_pairs = group_count() / depth_groups;
   const int depth_group = group_index() & (depth_groups - 1);
-  const int start = depth_group * PairSlice<P>::kColumns + lane_index() * P::kLength;
+  const int start = depth_group * PairSlice<P, Packs>::kColumns + lane_index() * P::kLength;
   const int64_t first_token = int64_t{blockIdx.x / pair_blocks} * Tokens;
   int64_t tile_start = int64_t{blockIdx.x % pair_blocks} * tile_pairs;
   const int tile_pair = group_index() / depth_groups;
@@ -67,7 +68,7 @@ __global__ void __launch_bounds__(ProductPolicy::kMaxScalarThreads, Tokens == 1 
   await_previous_kernel();
 
   // Normalise the tokens into shared memory, under the first loads of weights.
-  PairSlice<P> slice;
+  PairSlice<P, Packs> slice;
   auto* partial_sums = shared_memory<Floats<2>>();  // [2][groups][Tokens]
   if (p.normed) {
     T* staged = reinterpret_cast<T*>(partial_sums + 2 * group_count() * Tokens);
@@ -91,14 +92,15 @@ __global__ void __launch_bounds__(ProductPolicy::kMaxScalarThreads, Tokens == 1 
     const int64_t pair = tile_start + tile_pair;
     const bool stores =
         depth_group == 0 && lane_index() < Tokens && token < p.rows && pair < p.pairs();
-    const PairAddends addends = stores ? load_addends<T>(p, token, pair) : PairAddends{};
+    const PairAddends addends =
+        stores ? add_residual<T>(p, token, pair, load_biases<T>(p, pair)) : PairAddends{};
 
     // Stream the pair's depth, then start on the next pair.
     Floats<2> sums[Tokens]{};
     for (int column = start; column < depth;) {
 #pragma unroll
       for (int t = 0; t < Tokens; ++t) slice.accumulate(sums[t], x[t], column, depth);
-      column += depth_groups * PairSlice<P>::kColumns;
+      column += depth_groups * PairSlice<P, Packs>::kColumns;
       if (column < depth) slice.load(first, second, column, depth);
     }
     tile_start += int64_t{pair_blocks} * tile_pairs;
@@ -134,10 +136,13 @@ void run(Call& call, const LinearProblem& problem, const ProductPolicy& policy) 
   const int64_t blocks = pair_blocks * ceil_div(problem.rows, policy.tokens);
   const WeightPrefetch ahead(call.hardware(), problem, policy, pair_blocks);
   with_pack(problem.dtype, policy.pack, [&](auto pack) {
-    with_constant<1, 4>(policy.tokens, [&](auto tokens) {
-      launch(call, multiply_pairs<decltype(pack), decltype(tokens)::value>, blocks, policy, problem,
-             policy.depth_groups, static_cast<unsigned>(pair_blocks), ahead);
-    });
+    using P = decltype(pack);
+    auto* kernel = policy.tokens == 1 ? multiply_pairs<P, 1, 4> : multiply_pairs<P, 4, 4>;
+    if constexpr (P::kLength > 1) {
+      if (policy.packs == 8) kernel = multiply_pairs<P, 1, 8>;
+    }
+    launch(call, kernel, blocks, policy, problem, policy.depth_groups,
+           static_cast<unsigned>(pair_blocks), ahead);
   });
 }
 

@@ -19,15 +19,18 @@ struct PairAddends {
 };
 
 template <class T>
-HOTOPS_DEVICE PairAddends load_addends(const LinearProblem& p, int64_t token, int64_t pair) {
-  const int64_t first = row_of_pair(p, pair, 0);
-  const int64_t second = row_of_pair(p, pair, 1);
-  PairAddends addends{p.weights.bias<T>(first), p.weights.bias<T>(second)};
-  if (p.residual) {
-    addends.first += to_float(p.residual.at<T>(token)[first]);
-    addends.second += to_float(p.residual.at<T>(token)[second]);
-  }
-  return addends;
+HOTOPS_DEVICE PairAddends load_biases(const LinearProblem& p, int64_t pair) {
+  if (!p.biased) return {};
+  return {p.weights.bias<T>(row_of_pair(p, pair, 0)), p.weights.bias<T>(row_of_pair(p, pair, 1))};
+}
+
+template <class T>
+HOTOPS_DEVICE PairAddends add_residual(const LinearProblem& p, int64_t token, int64_t pair,
+                                       PairAddends biases) {
+  if (!p.residual) return biases;
+  const T* residual = p.residual.at<T>(token);
+  return {biases.first + to_float(residual[2 * pair]),
+          biases.second + to_float(residual[lesser(2 * pair + 1, p.weight_rows - 1)])};
 }
 
 template <class T>
@@ -50,7 +53,6 @@ class WeightPrefetch {
                  int64_t blocks)
       : blocks_(lesser(blocks, hardware.sms * resident_blocks(policy, hardware))),
         tile_pairs_(policy.tile_pairs()) {
-    constexpr int kLineBytes = 128;
     const int64_t share = int64_t{policy.prefetch_kib} * 1024 / (2 * tile_pairs_ * blocks_);
     row_bytes_ = policy.pack > 1
                      ? lesser(round_up(share, kLineBytes), shape.depth * size_of(shape.dtype))

@@ -1,5 +1,8 @@
 #include "ops/linear/policy.h"
 
+#include <algorithm>
+#include <array>
+
 namespace hotops {
 namespace {
 
@@ -20,49 +23,68 @@ void add_scalar(std::vector<ProductPolicy>& policies, const Hardware& hardware,
                 const LinearShape& shape) {
   const int pack = pack_length(hardware, shape.dtype, shape.aligned);
   const int tokens = scalar_tokens(shape);
-  const int registers = tokens == 1 ? 80 : 128;
-  const int64_t slices = ceil_div(shape.depth, kGroupLanes * pack * kPacksInFlight);
-  const int64_t room = int64_t{hardware.sms} * hardware.registers_per_sm / registers / kGroupLanes;
-  const auto add = [&](int threads, int blocks_per_sm, int prefetch) {
+  const auto make = [&](int threads, int packs, bool loops, int prefetch) {
     const int groups = threads / kGroupLanes;
+    const int registers = tokens == 1 && packs == 4 ? 80 : 128;
     const int sums = groups * tokens * (2 * 2 + 1) * 4;
     const int shared_bytes = sums + (shape.normed ? round_up(staged_bytes(shape), kPackBytes) : 0);
     const char* why = "a lane group streams each pair of weight rows";
     ProductPolicy policy{{GpuTier::portable, threads, registers, shared_bytes, why}, pack, tokens};
-    policy.depth_groups = depth_split(slices, shape.pairs(), room, groups);
+    const int64_t wave = int64_t{hardware.sms} * resident_blocks(policy, hardware);
+    const int64_t slices = ceil_div(shape.depth, kGroupLanes * pack * packs);
+    policy.packs = packs;
+    policy.depth_groups = depth_split(slices, shape.pairs(), wave * groups, groups);
     const int64_t tiles = ceil_div(shape.pairs(), policy.tile_pairs());
-    const int64_t wave = int64_t{hardware.sms} * blocks_per_sm;
-    policy.blocks = tiles > wave && wave > 0 ? ceil_div(tiles, ceil_div(tiles, wave)) : 0;
+    policy.blocks = loops && tiles > wave ? ceil_div(tiles, ceil_div(tiles, wave)) : 0;
     policy.prefetch_kib = prefetch;
-    policies.push_back(policy);
+    return policy;
   };
   const int prefetch = prefetch_kib(hardware);
-  for (const int threads : {256, 128}) {
-    for (const int resident : {512, 768, 0}) {
-      add(threads, resident / threads, prefetch);
+  const int most_packs = tokens == 1 && pack > 1 ? 8 : 4;
+
+  // A narrow matrix is best asked for all at once. Looping saves repeating the prologue, which
+  // counts where no dependent launch hides it, or where two even rounds fill the card.
+  const ProductPolicy looping = make(256, 4, true, prefetch);
+  const int64_t wave = int64_t{hardware.sms} * resident_blocks(looping, hardware);
+  const bool two_even_rounds =
+      10 * looping.blocks >= 9 * wave && shape.pairs() <= 2 * wave * looping.tile_pairs();
+  const bool is_deep = shape.depth > kGroupLanes * pack * most_packs;
+  if (prefetch == 0 || is_deep) policies.push_back(make(256, most_packs, prefetch == 0, prefetch));
+  if (two_even_rounds) policies.push_back(looping);
+  for (const int packs : {4, most_packs}) {
+    for (const int threads : {256, 128}) {
+      for (const bool loops : {false, true})
+        policies.push_back(make(threads, packs, loops, prefetch));
     }
   }
-  if (prefetch == 0) return;
-  for (const int other : {0, prefetch / 2, prefetch * 2, prefetch * 4}) add(256, 2, other);
 }
 
+// The best tile is the one that has the busiest SM load least. Every block reads its tokens afresh,
+// but from L2, at about a quarter of the cost of weights.
 void add_tensor_core(std::vector<ProductPolicy>& policies, const Hardware& hardware,
                      const LinearShape& shape) {
-  const int tokens = lesser(greater(next_power_of_two(shape.rows), 8), 64);
-  const auto add = [&](int group_pairs, int pair_groups, int depth_groups, const char* why) {
-    if (depth_groups > greater(shape.depth / 64, 2)) return;
-    policies.push_back(tensor_core_tile(tokens, group_pairs, pair_groups, depth_groups, why));
-    policies.back().prefetch_kib = prefetch_kib(hardware);
+  const auto blocks_per_sm = [&](const StreamShape& tile) {
+    return ceil_div(
+        ceil_div(shape.weight_rows, tile.weight_rows) * ceil_div(shape.rows, tile.tokens),
+        hardware.sms);
   };
-  const int64_t pairs_per_sm = ceil_div(shape.pairs(), hardware.sms);
-  if (pairs_per_sm <= 8) add(8, 1, 16, "few weight rows: split the depth to fill the card");
-  if (tokens > 16 && pairs_per_sm > 32) add(16, 3, 4, "tall tiles, so that x is read seldom");
-  if (tokens > 16 && pairs_per_sm > 8) add(16, 1, 8, "tall tiles, so that x is read seldom");
-  for (const int depth_groups : {8, 4, 2}) {
-    for (const int pair_groups : {1, 2, 4}) {
-      if (pair_groups * depth_groups > 16) continue;
-      add(8, pair_groups, depth_groups, "weights stream through the tensor cores");
-      if (tokens > 16 && pair_groups * depth_groups <= 8) add(16, pair_groups, depth_groups, "");
+  std::array<std::pair<int64_t, int>, kStreamTileCount> loads;
+  for (int index = 0; index < kStreamTileCount; ++index) {
+    const StreamShape& tile = kStreamTiles[index];
+    // A block that is alone on its SM leaves it idle until the next has begun.
+    const bool gaps = blocks_per_sm(tile) > 1 &&
+                      resident_blocks(stream_policy(index, 3, shape.depth, ""), hardware) == 1;
+    loads[index] = {blocks_per_sm(tile) * (tile.weight_rows + tile.tokens / 4 + (gaps ? 16 : 0)),
+                    index};
+  }
+  std::sort(loads.begin(), loads.end());
+  for (int rank = 0; rank < 4; ++rank) {
+    const int tile = loads[rank].second;
+    const bool alone = blocks_per_sm(kStreamTiles[tile]) == 1;
+    for (const int stages : {alone ? 4 : 3, alone ? 3 : 4, 2}) {
+      policies.push_back(stream_policy(tile, stages, shape.depth,
+                                       "the tile with which the busiest SM loads least"));
+      policies.back().prefetch_kib = prefetch_kib(hardware);
     }
   }
 }
@@ -74,24 +96,18 @@ bool fuses_norm(const Hardware& hardware, const LinearShape& shape) {
   return shape.rows <= most_rows && staged_bytes(shape) <= hardware.shared_bytes_per_block / 2;
 }
 
-ProductPolicy tensor_core_tile(int tokens, int group_pairs, int pair_groups, int depth_groups,
-                               const char* why) {
-  const int groups = pair_groups * depth_groups;
-  const int registers = group_pairs == 8 ? 128 : 168;
-  const int shared_bytes = groups * tokens * (group_pairs + kSumPadding) * 8;
-  return {{GpuTier::sm80, groups * kGroupLanes, registers, shared_bytes, why},
-          8,
-          tokens,
-          group_pairs,
-          depth_groups};
+ProductPolicy stream_policy(int tile, int stages, int64_t depth, const char* why) {
+  const StreamShape& shape = kStreamTiles[tile];
+  const Policy launch{GpuTier::sm80, shape.threads(), shape.registers(),
+                      shape.shared_bytes(lesser(stages, ceil_div(depth, shape.columns))), why};
+  return {launch, 8, shape.tokens, shape.group_pairs(), shape.depth_groups, 0, 0, tile, stages};
 }
 
 std::vector<ProductPolicy> candidates(const Hardware& hardware, const LinearShape& shape) {
   const bool tensor_cores = has_tensor_cores(hardware, shape.dtype, shape.aligned) && !shape.normed;
   std::vector<ProductPolicy> policies;
   if (tensor_cores && shape.rows > 1) add_tensor_core(policies, hardware, shape);
-  if (!tensor_cores || shape.rows <= 4) add_scalar(policies, hardware, shape);
-  if (tensor_cores && shape.rows == 1) add_tensor_core(policies, hardware, shape);
+  add_scalar(policies, hardware, shape);
   return policies;
 }
 

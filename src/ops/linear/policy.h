@@ -2,7 +2,7 @@
 // pairs, so that a gate and its partner meet in one thread.
 #pragma once
 
-#include "core/policy.h"
+#include "ops/linear/stream_policy.h"
 
 namespace hotops {
 
@@ -26,13 +26,15 @@ struct LinearShape {
 struct ProductPolicy : Policy {
   static constexpr int kMaxThreads = 512;
   static constexpr int kMaxScalarThreads = 256;
-  static constexpr int kMaxPairTileThreads = 384;  // with two tiles of pairs a group
 
   int pack = 1;
   int tokens = 1;        // rows of x that share one read of the weights
   int group_pairs = 1;   // pairs a group takes at once
   int depth_groups = 1;  // groups that split the depth between them
-  int blocks = 0;        // 0: one a tile; else blocks loop over tiles
+  int blocks = 0;        // portable: 0 for one a tile; else blocks loop over tiles
+  int packs = 0;         // portable: of each row of a pair, that a lane has in flight
+  int tile = 0;          // tensor cores: an index into kStreamTiles
+  int stages = 0;
   int prefetch_kib = 0;  // of weights, asked into L2 while the kernel before still runs
 
   HOTOPS_INLINE int tile_pairs() const {
@@ -40,19 +42,21 @@ struct ProductPolicy : Policy {
   }
 
   std::string describe() const {
-    return fields("pack", pack, "tokens", tokens, "group_pairs", group_pairs, "depth_groups",
-                  depth_groups, "blocks", blocks, "prefetch_kib", prefetch_kib);
+    const StreamShape& shape = kStreamTiles[tile];
+    const std::string own =
+        stages > 0
+            ? fields("weight_rows", shape.weight_rows, "columns", shape.columns, "stages", stages)
+            : fields("pack", pack, "packs", packs, "group_pairs", group_pairs, "depth_groups",
+                     depth_groups, "blocks", blocks);
+    return own + " " + fields("tokens", tokens, "prefetch_kib", prefetch_kib);
   }
 };
 
-constexpr int kPacksInFlight = 4;  // of each row of a pair, in each lane
-
-constexpr int kSumPadding = 2;  // spreads the tokens' partial sums over the banks
 constexpr int64_t kMaxDepth = 1 << 30;
 
 // Enough to bridge the gap between two kernels. More would delay the one that is running.
 inline int prefetch_kib(const Hardware& hardware) {
-  return hardware.tier == GpuTier::sm90 ? hardware.bandwidth_gbps : 0;
+  return hardware.tier == GpuTier::sm90 ? hardware.bandwidth_gbps / 2 : 0;
 }
 
 inline bool has_tensor_cores(const Hardware& hardware, DType dtype, bool aligned) {
@@ -67,9 +71,7 @@ inline bool wants_blas(const Hardware& hardware, const LinearShape& shape) {
 // Whether repeating the norm in every block is cheaper than one more kernel.
 bool fuses_norm(const Hardware& hardware, const LinearShape& shape);
 
-// A tensor-core tile of `tokens` rows of x, for the linear and the expert kernels.
-ProductPolicy tensor_core_tile(int tokens, int group_pairs, int pair_groups, int depth_groups,
-                               const char* why);
+ProductPolicy stream_policy(int tile, int stages, int64_t depth, const char* why);
 
 std::vector<ProductPolicy> candidates(const Hardware& hardware, const LinearShape& shape);
 

@@ -1,5 +1,6 @@
 // Both products for a decode batch. A block takes a tile of one expert's rows, looks through the
 // ids for that expert's tokens, and streams the tile against them: nothing is sorted or copied.
+#include "gpu/divisor.h"
 #include "ops/linear/stream_tile.h"
 #include "ops/moe/few_tokens.h"
 
@@ -12,12 +13,14 @@ using Problem = FewTokenProblem<ExpertsShape>;
 // one pass's tokens. Then comes a unit for each expert or, if pairs are fewer, for each pair: that
 // serves the pair's expert, unless an earlier pair does.
 struct Units {
-  unsigned tiles;
+  Divisor tiles;
+  Divisor topk;
   int shared;
   int pairs;
   bool by_pair;
 };
 
+// Heads a list of pairs in shared memory.
 struct Members {
   int count;
   int taken;  // by an earlier unit
@@ -25,21 +28,21 @@ struct Members {
   HOTOPS_DEVICE uint16_t* pairs() { return reinterpret_cast<uint16_t*>(this + 1); }
 };
 
-// A token's result does not depend on its place in the list, so any order will do.
+// Returns the unit's expert, or -1 if it has nothing to do. A token's result does not depend on its
+// place in the list, so any order will do.
 HOTOPS_DEVICE int list_members(const Problem& p, const Units& units, int unit, Members& members) {
-  if (thread_index() == 0) members.count = members.taken = 0;
-  const auto expert_of = [&](int pair) { return p.expert_of(pair / p.topk, pair % p.topk); };
-  const int expert = units.by_pair ? expert_of(unit) : unit;
   constexpr int kBatch = 4;  // loads in flight
-  int experts[kBatch];
-  const auto load = [&](int first) {
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i)
-      experts[i] = expert_of(lesser(first + i * thread_count(), units.pairs - 1));
+  const auto expert_of = [&](int pair) {
+    const Divisor::Parts parts = units.topk.split(lesser(pair, units.pairs - 1));
+    return p.expert_of(parts.quotient, parts.remainder);
   };
-  load(thread_index());
-  block_barrier();
-  for (int first = thread_index(); first < units.pairs;) {
+  const int of_own_pair = expert_of(unit);
+  const int expert = units.by_pair ? of_own_pair : unit;
+#pragma unroll 1
+  for (int first = thread_index(); first < units.pairs; first += kBatch * thread_count()) {
+    int experts[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) experts[i] = expert_of(first + i * thread_count());
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const int pair = first + i * thread_count();
@@ -47,60 +50,68 @@ HOTOPS_DEVICE int list_members(const Problem& p, const Units& units, int unit, M
       if (units.by_pair && pair < unit) atomic_add(&members.taken, 1);
       members.pairs()[atomic_add(&members.count, 1)] = static_cast<uint16_t>(pair);
     }
-    first += kBatch * thread_count();
-    if (first < units.pairs) load(first);
   }
   block_barrier();
   return members.count > 0 && members.taken == 0 ? expert : -1;
 }
 
-template <class T, int Tokens, bool Up>
-__global__ void __launch_bounds__(ProductPolicy::kMaxThreads, 1)
-    expert_product(Problem p, Units units, int depth_groups) {
-  const int unit = static_cast<int>(blockIdx.x / units.tiles) - units.shared;
-  const int first_pair =
-      static_cast<int>(blockIdx.x % units.tiles) * (group_count() / depth_groups * 8);
-  const int pair_count = static_cast<int>(Up ? p.width : p.hidden / 2);
-  auto& members = *reinterpret_cast<Members*>(shared_memory<Floats<2>>() +
-                                              group_count() * Tokens * (8 + kSumPadding));
-  await_previous_kernel();
-
+template <class Tile, bool Up>
+__global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerSm)
+    expert_product(Problem p, Units units, int stages, unsigned early_blocks) {
+  using T = typename Tile::Element;
+  const Divisor::Parts block = units.tiles.split(blockIdx.x);
+  const int unit = block.quotient - units.shared;
   const bool shared = unit < 0;
-  const int expert = shared ? p.experts : list_members(p, units, unit, members);
-  if (expert < 0) return;
-  const int first_token = (unit + units.shared) * Tokens;  // of the shared expert
-  const int count =
-      shared ? static_cast<int>(lesser(p.tokens - first_token, Tokens)) : members.count;
+  const int first_pair = block.remainder * Tile::kPairs;
+  const int pair_count = static_cast<int>(Up ? p.width : p.hidden / 2);
+  const int depth = static_cast<int>(Up ? p.hidden : p.width);
+  Members& members = *shared_memory<Members>();
+  const Tile tile(shared_memory<char>() + member_list_bytes(units.pairs), stages);
+  if (thread_index() == 0) members = {};
+  block_barrier();
 
-  for (int done = 0; done < count; done += Tokens) {
-    if (done > 0) block_barrier();
+  // The down kernel starts only once the up kernel is past its own wait, so its ids are final, and
+  // the shared expert needs none. Such blocks ask for their weights before they wait.
+  const bool knows_expert = !Up || shared;
+  if (!knows_expert) await_previous_kernel();
+  const int expert = shared ? p.experts : list_members(p, units, unit, members);
+  if (expert >= 0) {
+    tile.aim_at_weights([&](int tile_pair, int half) {
+      const int pair = lesser(first_pair + tile_pair, pair_count - 1);
+      const T* row = !Up         ? p.down.row<T>(expert, 2 * pair + half)
+                     : half == 0 ? p.gate.row<T>(expert, pair)
+                                 : p.up.row<T>(expert, pair);
+      if (knows_expert && blockIdx.x < early_blocks) prefetch(row, depth * sizeof(T));
+      return row;
+    });
+  }
+  if (knows_expert) await_previous_kernel();
+  if (expert < 0) return;
+
+  const int first_token = block.quotient * Tile::kTokens;  // of the shared expert
+  const int count =
+      shared ? static_cast<int>(lesser(p.tokens - first_token, Tile::kTokens)) : members.count;
+  for (int done = 0; done < count; done += Tile::kTokens) {
+    const int tokens = lesser(count - done, Tile::kTokens);
     const auto row_of = [&](int member) {
       return shared ? units.pairs + first_token + member : members.pairs()[done + member];
     };
-    stream_tile<T, Tokens, 8>(
-        static_cast<int>(Up ? p.hidden : p.width), depth_groups, lesser(count - done, Tokens),
-        [&](int tile_pair, int half) {
-          const int pair = lesser(first_pair + tile_pair, pair_count - 1);
-          if constexpr (Up)
-            return half == 0 ? p.gate.row<T>(expert, pair) : p.up.row<T>(expert, pair);
-          else
-            return p.down.row<T>(expert, 2 * pair + half);
-        },
-        [&](int member) {
-          if constexpr (Up)
-            return p.x.at<T>(shared ? first_token + member : row_of(member) / p.topk);
-          else
-            return p.hidden_rows.at<T>(row_of(member));
-        },
-        [&](int member, int tile_pair, float first, float second) {
-          const int pair = first_pair + tile_pair;
-          if (pair >= pair_count) return;
-          if constexpr (Up)
-            p.hidden_rows.at<T>(row_of(member))[pair] = from_float<T>(silu(first) * second);
-          else
-            reinterpret_cast<uint32_t*>(p.y.at<T>(row_of(member)))[pair] =
-                pack_pair<T>(first, second);
-        });
+    tile.aim_at_tokens(tokens, [&](int member) {
+      if (!Up) return p.hidden_rows.at<T>(row_of(member));
+      return p.x.at<T>(shared ? first_token + member : units.topk.split(row_of(member)).quotient);
+    });
+    block_barrier();
+    tile.multiply(depth, tokens, [&](int tile_pair) {
+      return [&, pair = first_pair + tile_pair](int member, float first, float second) {
+        if (pair >= pair_count) return;
+        if (Up) {
+          p.hidden_rows.at<T>(row_of(member))[pair] = from_float<T>(silu(first) * second);
+        } else {
+          reinterpret_cast<uint32_t*>(p.y.at<T>(row_of(member)))[pair] =
+              pack_pair<T>(first, second);
+        }
+      };
+    });
   }
 }
 
@@ -108,18 +119,19 @@ template <class Shape>
 void run(Call& call, const FewTokenProblem<Shape>& problem, const ProductPolicy& policy) {
   constexpr bool kUp = std::is_same_v<Shape, ExpertUpShape>;
   const int pairs = static_cast<int>(problem.tokens * problem.topk);
-  const Units units{static_cast<unsigned>(
-                        ceil_div(kUp ? problem.width : problem.hidden / 2, policy.tile_pairs())),
-                    problem.shared ? static_cast<int>(ceil_div(problem.tokens, policy.tokens)) : 0,
-                    pairs, pairs < problem.experts};
-  const int64_t blocks = int64_t{units.tiles} * (units.shared + lesser(pairs, problem.experts));
+  const int64_t tiles = ceil_div(kUp ? problem.width : problem.hidden / 2, policy.tile_pairs());
+  const int shared = problem.shared ? static_cast<int>(ceil_div(problem.tokens, policy.tokens)) : 0;
+  const Units units{Divisor(tiles), Divisor(problem.topk), shared, pairs, pairs < problem.experts};
   const Problem any{static_cast<const ExpertsShape&>(problem),
                     static_cast<const FewTokenArguments&>(problem)};
-  with_half_type(problem.dtype, [&](auto element) {
-    with_constant<8, 16, 32>(policy.tokens, [&](auto tokens) {
-      launch(call, expert_product<decltype(element), decltype(tokens)::value, kUp>, blocks, policy,
-             any, units, policy.depth_groups);
-    });
+  const int64_t blocks = tiles * (shared + lesser(pairs, problem.experts));
+  const int64_t tile_bytes =
+      2 * policy.tile_pairs() * (kUp ? problem.hidden : problem.width) * size_of(problem.dtype);
+  int64_t early_blocks = int64_t{policy.prefetch_kib} * 1024 / tile_bytes;
+  if (kUp) early_blocks = lesser(early_blocks, tiles);
+  with_stream_tile<kExpertTileCount>(problem.dtype, policy.tile, [&](auto* tile) {
+    launch(call, expert_product<std::remove_pointer_t<decltype(tile)>, kUp>, blocks, policy, any,
+           units, policy.stages, static_cast<unsigned>(early_blocks));
   });
 }
 

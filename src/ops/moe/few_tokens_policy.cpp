@@ -6,22 +6,21 @@ namespace {
 // Every block looks through all the ids, and lists its own in shared memory.
 constexpr int64_t kMaxScannedPairs = 4096;
 
-std::vector<ProductPolicy> by_expert(const ExpertsShape& shape, int64_t depth) {
+std::vector<ProductPolicy> by_expert(const Hardware& hardware, const ExpertsShape& shape,
+                                     int64_t depth) {
   const int64_t pairs = shape.tokens * shape.topk;
   const int tokens = pairs <= 3 * shape.experts ? 8 : pairs <= 10 * shape.experts ? 16 : 32;
   std::vector<ProductPolicy> policies;
-  const auto add = [&](int groups, int depth_groups) {
-    const char* why = "each expert's weights stream through the tensor cores once";
-    ProductPolicy policy = tensor_core_tile(tokens, 8, groups / depth_groups, depth_groups, why);
-    policy.shared_bytes += 8 + 2 * pairs;
-    policies.push_back(policy);
-  };
-  for (const int groups : {4, 8}) {
-    // About 512 columns a group keep blocks short, and so the kernel's tail.
-    const int preferred = lesser(next_power_of_two(depth / 512), groups);
-    add(groups, preferred);
-    if (preferred > 1) add(groups, preferred / 2);
-    if (preferred < groups) add(groups, preferred * 2);
+  for (int i = 0; i < kExpertTileCount; ++i) {
+    // Long rows get the wider tile, and short ones the taller.
+    const int tile = depth > 1024 ? i : kExpertTileCount - 1 - i;
+    if (kStreamTiles[tile].tokens != tokens) continue;
+    for (const int stages : {3, 4, 2}) {
+      policies.push_back(stream_policy(
+          tile, stages, depth, "each expert's weights stream through the tensor cores once"));
+      policies.back().prefetch_kib = 8 * prefetch_kib(hardware);  // under the up kernel's tail
+      policies.back().shared_bytes += member_list_bytes(static_cast<int>(pairs));
+    }
   }
   return policies;
 }
@@ -78,12 +77,12 @@ std::vector<ProductPolicy> candidates(const Hardware& hardware, const TokenDownS
   return policies;
 }
 
-std::vector<ProductPolicy> candidates(const Hardware& /*hardware*/, const ExpertUpShape& shape) {
-  return by_expert(shape, shape.hidden);
+std::vector<ProductPolicy> candidates(const Hardware& hardware, const ExpertUpShape& shape) {
+  return by_expert(hardware, shape, shape.hidden);
 }
 
-std::vector<ProductPolicy> candidates(const Hardware& /*hardware*/, const ExpertDownShape& shape) {
-  return by_expert(shape, shape.width);
+std::vector<ProductPolicy> candidates(const Hardware& hardware, const ExpertDownShape& shape) {
+  return by_expert(hardware, shape, shape.width);
 }
 
 }  // namespace hotops

@@ -40,6 +40,9 @@ struct TokenDownShape : ExpertsShape {};
 struct ExpertUpShape : ExpertsShape {};
 struct ExpertDownShape : ExpertsShape {};
 
+// Two counts, then an entry for each pair.
+HOTOPS_INLINE int member_list_bytes(int pairs) { return round_up(8 + 2 * pairs, kLineBytes); }
+
 constexpr int kTokenDownRows = 8;  // rows of w2 a block
 
 std::vector<ProductPolicy> candidates(const Hardware& hardware, const TokenUpShape& shape);

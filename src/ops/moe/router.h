@@ -13,53 +13,47 @@ class Router {
   // `words` has room for topk_words().
   HOTOPS_DEVICE Router(const TopkProblem& problem, int64_t token, uint32_t* words)
       : p_(problem), token_(token), keys_(words), chosen_(words + problem.experts) {
-    for (int first = lane_index(); first < p_.experts; first += kBatch * kGroupLanes) {
-      float logits[kBatch];
+    const auto key_of = [&](int expert) {
+      const uint32_t key = ordered(p_.logits.load(token, lesser(expert, p_.experts - 1)));
+      return expert < p_.experts ? key : 0;
+    };
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i)
-        logits[i] = p_.logits.load(token, lesser(first + i * kGroupLanes, p_.experts - 1));
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (first + i * kGroupLanes < p_.experts)
-          keys_[first + i * kGroupLanes] = ordered(logits[i]);
-      }
-    }
+    for (int i = 0; i < kHeld; ++i) held_[i] = key_of(lane_index() + i * kGroupLanes);
+#pragma unroll 1
+    for (int expert = first_spilled(); expert < p_.experts; expert += kGroupLanes)
+      keys_[expert] = key_of(expert);
   }
 
-  // Makes the first `count` choices, and returns the last.
-  HOTOPS_DEVICE int choose(int count) {
-    int expert = 0;
+  // Makes the first `count` choices.
+  HOTOPS_DEVICE void choose(int count) {
+#pragma unroll 1
     for (int k = 0; k < count; ++k) {
       uint32_t best = 0;
-      for (int first = lane_index(); first < p_.experts; first += kBatch * kGroupLanes) {
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i) {
-          const int other = first + i * kGroupLanes;
-          const uint32_t key = other < p_.experts ? keys_[other] : 0;
-          expert = key > best ? other : expert;
-          best = greater(key, best);
-        }
-      }
+      for_each_key([&](int /*expert*/, uint32_t key) { best = greater(best, key); });
       const uint32_t top = group_max(best);
-      expert = static_cast<int>(~group_max(best == top ? ~static_cast<uint32_t>(expert) : 0U));
+      uint32_t first = 0;  // inverted, so that the lowest id is the largest
+      for_each_key([&](int expert, uint32_t key) {
+        first = greater(first, key == top ? ~static_cast<uint32_t>(expert) : 0U);
+      });
+      const int choice = static_cast<int>(~group_max(first));
+      for_each_key([&](int expert, uint32_t& key) { key = expert == choice ? 0 : key; });
       if (k == 0) max_ = unordered(top);
-      if (expert % kGroupLanes == lane_index()) keys_[expert] = 0;
       if (k % kGroupLanes == lane_index()) {
-        chosen_[2 * k] = expert;
+        chosen_[2 * k] = choice;
         chosen_[2 * k + 1] = top;
       }
     }
-    return expert;
   }
 
   // Writes the ids and their weights, once all are chosen.
-  HOTOPS_DEVICE void publish() const {
+  HOTOPS_DEVICE void publish() {
     float total = 0;
+#pragma unroll 1
     for (int k = lane_index(); k < p_.topk; k += kGroupLanes) total += mass(chosen_[2 * k + 1]);
-    for (int expert = lane_index(); !p_.renormalize && expert < p_.experts; expert += kGroupLanes) {
-      if (keys_[expert] != 0) total += mass(keys_[expert]);
-    }
+    if (!p_.renormalize)
+      for_each_key([&](int /*expert*/, uint32_t key) { total += key != 0 ? mass(key) : 0; });
     total = lane_sum(total);
+#pragma unroll 1
     for (int k = lane_index(); k < p_.topk; k += kGroupLanes) {
       *p_.ids.at<int32_t>(token_, k) = static_cast<int32_t>(chosen_[2 * k]);
       *p_.weights.at<float>(token_, k) = mass(chosen_[2 * k + 1]) / total;
@@ -67,7 +61,19 @@ class Router {
   }
 
  private:
-  static constexpr int kBatch = 8;  // loads in flight
+  static constexpr int kHeld = 8;  // keys that a lane has in registers; the rest spill
+
+  HOTOPS_DEVICE static int first_spilled() { return kHeld * kGroupLanes + lane_index(); }
+
+  // Over this lane's experts. A key is 0 once chosen.
+  template <class Body>
+  HOTOPS_DEVICE void for_each_key(Body body) {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) body(lane_index() + i * kGroupLanes, held_[i]);
+#pragma unroll 1
+    for (int expert = first_spilled(); expert < p_.experts; expert += kGroupLanes)
+      body(expert, keys_[expert]);
+  }
 
   HOTOPS_DEVICE float mass(uint32_t key) const {
     const float logit = unordered(key);
@@ -76,7 +82,8 @@ class Router {
 
   const TopkProblem& p_;
   int64_t token_;
-  uint32_t* keys_;    // 0 once chosen
+  uint32_t held_[kHeld];
+  uint32_t* keys_;
   uint32_t* chosen_;  // (expert, key) for each k
   float max_ = 0;
 };

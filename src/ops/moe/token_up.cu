@@ -47,8 +47,9 @@ __global__ void __launch_bounds__(ProductPolicy::kMaxThreads, 2)
     const T* gate = p.gate.row<T>(expert, pair);
     const T* up = p.up.row<T>(expert, pair);
     Floats<2> sums{};
-    for (int column = lane_index() * P::kLength; column < depth; column += PairSlice<P>::kColumns) {
-      PairSlice<P> slice;
+    for (int column = lane_index() * P::kLength; column < depth;
+         column += PairSlice<P, 4>::kColumns) {
+      PairSlice<P, 4> slice;
       slice.load(gate, up, column, depth);
       slice.accumulate(sums, x, column, depth);
     }

@@ -5,11 +5,12 @@
 namespace hotops::gpu {
 namespace {
 
-template <class P>
+// A `Short` row has at most a pack a thread, and takes the shortest code.
+template <class P, bool Short>
 __global__ void __launch_bounds__(NormPolicy::kMaxThreads)
     normalise_rows(NormProblem p, int lane_bits) {
   using T = typename P::Element;
-  constexpr int kHeld = NormPolicy::kHeldPacks;
+  constexpr int kHeld = Short ? 1 : NormPolicy::kHeldPacks;
   const int lanes = 1 << lane_bits;
   const int64_t row =
       int64_t{blockIdx.x} * (thread_count() >> lane_bits) + (thread_index() >> lane_bits);
@@ -19,6 +20,7 @@ __global__ void __launch_bounds__(NormPolicy::kMaxThreads)
   const T* x = p.x.at<T>(row);
   T* residual = p.residual ? p.residual.at<T>(row) : nullptr;
   T* out = p.out.at<T>(row);
+  const T* gate = p.gate ? p.gate.at<T>(row) : nullptr;
   await_previous_kernel();
 
   // Ask for everything before using anything.
@@ -50,7 +52,8 @@ __global__ void __launch_bounds__(NormPolicy::kMaxThreads)
   for (int i = 0; i < kHeld; ++i) {
     if (first + i * step < width) take(held[i], addends[i], first + i * step);
   }
-  for (int64_t column = first + kHeld * step; column < width; column += step) {
+#pragma unroll 1
+  for (int64_t column = first + kHeld * step; !Short && column < width; column += step) {
     P input = P::load(x + column);
     take(input, residual != nullptr ? P::load(residual + column) : P{}, column);
   }
@@ -58,8 +61,7 @@ __global__ void __launch_bounds__(NormPolicy::kMaxThreads)
 
   // Scale, gate and store.
   const float scale = inverse_rms(squares, p.width, p.factor.eps);
-  const bool stays_zero = p.keeps_zero_rows && squares == 0;
-  const T* gate = p.gate && !stays_zero ? p.gate.at<T>(row) : nullptr;
+  if (p.keeps_zero_rows && squares == 0) gate = nullptr;
   const auto give = [&](const P& input, const typename P::Values& weight, int64_t column) {
     auto y = normalised(input.values(), scale, weight, p.factor.offset);
     if (gate != nullptr) {
@@ -75,7 +77,8 @@ __global__ void __launch_bounds__(NormPolicy::kMaxThreads)
     if (column < width)
       give(held[i], i == 0 ? first_weight : P::load_either(p.factor.weight, column), column);
   }
-  for (int64_t column = first + kHeld * step; column < width; column += step) {
+#pragma unroll 1
+  for (int64_t column = first + kHeld * step; !Short && column < width; column += step) {
     give(P::load((residual != nullptr ? residual : x) + column),
          P::load_either(p.factor.weight, column), column);
   }
@@ -84,8 +87,10 @@ __global__ void __launch_bounds__(NormPolicy::kMaxThreads)
 void run(Call& call, const NormProblem& problem, const NormPolicy& policy) {
   with_pack(problem.dtype, policy.pack, [&](auto pack) {
     const int64_t blocks = ceil_div(problem.rows, policy.threads / policy.lanes);
-    launch(call, normalise_rows<decltype(pack)>, blocks, policy, problem,
-           __builtin_ctz(policy.lanes));
+    using P = decltype(pack);
+    const bool is_short = problem.width <= policy.lanes * policy.pack;
+    launch(call, is_short ? normalise_rows<P, true> : normalise_rows<P, false>, blocks, policy,
+           problem, __builtin_ctz(policy.lanes));
   });
 }
 

@@ -7,7 +7,8 @@
 namespace hotops::gpu {
 
 HOTOPS_DEVICE float inverse_rms(float sum_of_squares, int64_t width, float eps) {
-  return rsqrtf(sum_of_squares / static_cast<float>(width) + eps);
+  const float root = rsqrtf(static_cast<float>(width));  // squared, it stands in for a division
+  return rsqrtf(sum_of_squares * (root * root) + eps);
 }
 
 template <int N>

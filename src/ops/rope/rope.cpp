@@ -55,6 +55,8 @@ RopeProblem rotation(Call& call, const Tensor& query, const Tensor& key, const R
 void run(Call& call, RopeProblem& problem, int64_t width) {
   problem.rows = problem.tokens * problem.heads();
   problem.width = width;
+  call.require(problem.rows <= INT32_MAX, "query and key have ", problem.rows,
+               " heads in all, needs under 2^31");
   if (problem.rows * width > 0) rope_kernel.run(call, problem);
 }
 

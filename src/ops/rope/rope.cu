@@ -1,5 +1,6 @@
 // policy.lanes lanes take a head. A lane owns two packs at a time, chosen so that both columns of
 // every rotated pair are its own: rotating in place then needs no exchange.
+#include "gpu/divisor.h"
 #include "gpu/reduce.h"
 #include "ops/norm/normalise.h"
 #include "ops/rope/kernels.h"
@@ -15,12 +16,12 @@ struct Head {
   bool rotates = true;
 };
 
-template <class T>
+template <class T, bool Caches>
 HOTOPS_DEVICE Head<T> find_head(const RopeProblem& p, int64_t token, int head) {
   if (head < p.query_heads)
     return {p.query.at<T>(token, head), p.query.at<T>(token, head), p.query_norm};
   head -= p.query_heads;
-  if (!p.slots) return {p.key.at<T>(token, head), p.key.at<T>(token, head), {}};
+  if (!Caches) return {p.key.at<T>(token, head), p.key.at<T>(token, head), {}};
 
   const int64_t slot = p.slots.integer(token);
   const bool stored = slot >= 0 && slot < p.slot_count;
@@ -59,24 +60,23 @@ HOTOPS_DEVICE void rotate(Floats<N>& a, Floats<N>& b, const Floats<N>& cos, cons
 }
 
 // A position outside the table leaves its heads unrotated.
-template <class P>
+template <class P, bool Caches>
 __global__ void __launch_bounds__(RopePolicy::kMaxThreads, 4)
-    rotate_heads(RopeProblem p, int lane_bits) {
+    rotate_heads(RopeProblem p, int lane_bits, Divisor heads) {
   using T = typename P::Element;
   constexpr int N = P::kLength;
   const int lanes = 1 << lane_bits;
   const int lane = thread_index() & (lanes - 1);
-  const int64_t row =
-      int64_t{blockIdx.x} * (thread_count() >> lane_bits) + (thread_index() >> lane_bits);
-  const int64_t token = lesser(row, p.rows - 1) / p.heads();
-  const int head_index = static_cast<int>(lesser(row, p.rows - 1) - token * p.heads());
+  const unsigned row = blockIdx.x * (blockDim.x >> lane_bits) + (threadIdx.x >> lane_bits);
+  const Divisor::Parts place = heads.split(lesser(row, static_cast<unsigned>(p.rows - 1)));
+  const int token = place.quotient;
   const int width = row < p.rows ? static_cast<int>(p.width) : 0;
   await_previous_kernel();
   const int64_t position = p.positions.integer(token);
-  const Head<T> head = find_head<T>(p, token, head_index);
+  const Head<T> head = find_head<T, Caches>(p, token, place.remainder);
 
   float scale = 1;
-  if (p.query_norm.weight || p.key_norm.weight) {
+  if (Caches && (p.query_norm.weight || p.key_norm.weight)) {
     float squares = 0;
 #pragma unroll 2
     for (int column = lane * N; column < width; column += lanes * N) {
@@ -88,6 +88,7 @@ __global__ void __launch_bounds__(RopePolicy::kMaxThreads, 4)
   if (head.to == nullptr) return;
 
   const int half = p.rotated / 2;
+#pragma unroll 1
   for (int pair = lane * N; 2 * pair < width; pair += lanes * N) {
     const bool apart = p.is_neox && pair < half;
     const int first = apart ? pair : 2 * pair;
@@ -95,7 +96,7 @@ __global__ void __launch_bounds__(RopePolicy::kMaxThreads, 4)
     const bool whole = second < width;
     P a = P::load(head.from + first);
     P b = whole ? P::load(head.from + second) : P{};
-    if (head.norm.weight) {
+    if (Caches && head.norm.weight) {
       const auto norm = [&](const P& x, int column) {
         return P::round(normalised(x.values(), scale, P::load_either(head.norm.weight, column),
                                    head.norm.offset));
@@ -120,8 +121,9 @@ __global__ void __launch_bounds__(RopePolicy::kMaxThreads, 4)
 void run(Call& call, const RopeProblem& problem, const RopePolicy& policy) {
   with_pack(problem.dtype, policy.pack, [&](auto pack) {
     const int64_t blocks = ceil_div(problem.rows, policy.threads / policy.lanes);
-    launch(call, rotate_heads<decltype(pack)>, blocks, policy, problem,
-           __builtin_ctz(policy.lanes));
+    using P = decltype(pack);
+    launch(call, problem.slots ? rotate_heads<P, true> : rotate_heads<P, false>, blocks, policy,
+           problem, __builtin_ctz(policy.lanes), Divisor(problem.heads()));
   });
 }
 

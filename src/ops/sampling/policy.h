@@ -34,7 +34,7 @@ inline std::vector<SamplePolicy> candidates(const Hardware& hardware, const Samp
   const int chunk = round_up(ceil_div(shape.vocabulary, SamplePolicy::kMaxChunks), 512);
   const char* why = "top-k lies within the k chunks of the largest maxima";
   std::vector<SamplePolicy> policies;
-  for (const int threads : {1024, 512, 256}) {
+  for (const int threads : {512, 1024, 256}) {
     policies.push_back(
         {{GpuTier::portable, threads, 64, SamplePolicy::kSharedBytes, why}, pack, chunk});
   }
