@@ -68,6 +68,8 @@ HOTOPS_DEVICE void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
+HOTOPS_DEVICE bool warp_any(bool holds) { return __any_sync(~0U, holds) != 0; }
+
 // One instruction, where exp2f also guards results too small to matter in a softmax.
 HOTOPS_DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

@@ -86,21 +86,13 @@ class RunningSoftmax {
     if (__builtin_expect(!plain, 0)) score(p, rows, lane_key, x);
     if (masked) mask(p, rows, lane_key, x);
 
+    float peaks[4] = {x[0][0], x[0][1], x[0][2], x[0][3]};
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float even = x[0][2 * half];
-      float odd = x[0][2 * half + 1];
+    for (int block = 1; block < Blocks; ++block) {
 #pragma unroll
-      for (int block = 1; block < Blocks; ++block) {
-        even = fmaxf(even, x[block][2 * half]);
-        odd = fmaxf(odd, x[block][2 * half + 1]);
-      }
-      const float max = lane_max(fmaxf(even, odd), 4) * factor;
-      Mass& mass = mass_[half];
-      const bool outgrown = max > mass.max + kSlack;
-      shrink_[half] = outgrown ? fast_exp2(mass.max - max) : 1;
-      mass = {outgrown ? max : mass.max, mass.sum * shrink_[half]};
+      for (int i = 0; i < 4; ++i) peaks[i] = fmaxf(peaks[i], x[block][i]);
     }
+    follow({{fmaxf(peaks[0], peaks[1]) * factor, fmaxf(peaks[2], peaks[3]) * factor}});
 #pragma unroll
     for (int block = 0; block < Blocks; ++block) {
 #pragma unroll
@@ -114,7 +106,7 @@ class RunningSoftmax {
   // Brings the sum of the earlier keys' values to the scale of the newest weights.
   template <int Blocks>
   HOTOPS_DEVICE void rescale(float (&weighted)[Blocks][4]) const {
-    if (group_max(shrink_[0] != 1 || shrink_[1] != 1 ? 1U : 0U) == 0) return;
+    if (!shrunk_) return;
 #pragma unroll
     for (int block = 0; block < Blocks; ++block) {
 #pragma unroll
@@ -129,6 +121,20 @@ class RunningSoftmax {
  private:
   // Scores may pass `max` by this much before it follows, so most steps rescale nothing.
   static constexpr float kSlack = 3;
+
+  // Takes the highest of the lane's own scores in each row. Only a rise is worth an exchange.
+  HOTOPS_DEVICE void follow(Floats<2> peaks) {
+    shrunk_ = warp_any(peaks[0] > mass_[0].max + kSlack || peaks[1] > mass_[1].max + kSlack);
+    if (!shrunk_) return;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float max = lane_max(peaks[half], 4);
+      Mass& mass = mass_[half];
+      const bool outgrown = max > mass.max + kSlack;
+      shrink_[half] = outgrown ? fast_exp2(mass.max - max) : 1;
+      mass = {outgrown ? max : mass.max, mass.sum * shrink_[half]};
+    }
+  }
 
   template <int Blocks>
   HOTOPS_DEVICE static void score(const AnyAttention& p, const LaneRows& rows, int lane_key,
@@ -180,6 +186,7 @@ class RunningSoftmax {
   }
 
   Mass mass_[2];
+  bool shrunk_ = false;  // in the last step, any of the warp's rows
   float shrink_[2] = {1, 1};
 };
 

@@ -35,6 +35,8 @@ void await_copies() {
   emulator::await_copies(Pending);
 }
 
+inline bool warp_any(bool holds, Site site = {}) { return group_max(holds ? 1U : 0U, site) != 0; }
+
 inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 inline float fast_inverse(float x) { return 1 / x; }
 
