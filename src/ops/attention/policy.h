@@ -12,11 +12,12 @@ struct AttentionPolicy : Policy {
   int rows = 0;
   int lanes = 0;       // portable: the lanes that share a key
   int splits = 1;      // the most pieces that a context is cut into
-  int piece_keys = 0;  // pieces are multiples of this power of two
+  int piece_keys = 0;  // pieces are multiples of this; in decode, a power of two
   int stages = 0;      // tensor cores: of keys and values in shared memory
 
   std::string describe() const {
-    return fields("pack", pack, "rows", rows, "splits", splits, "stages", stages);
+    return fields("pack", pack, "rows", rows, "splits", splits, "piece_keys", piece_keys, "stages",
+                  stages);
   }
 };
 
