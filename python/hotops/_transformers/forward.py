@@ -2,7 +2,9 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -42,12 +44,30 @@ class _Padding(dict[str, Any]):
         self.mask = mask
 
 
+_just_read: ContextVar[Decoder | None] = ContextVar("just_read", default=None)
+
+
+@contextmanager
+def reusing(decoder: Decoder) -> Iterator[None]:
+    """Spares a forward the milliseconds of reading every module again, during which a GPU idles."""
+    token = _just_read.set(decoder)
+    try:
+        yield
+    finally:
+        _just_read.reset(token)
+
+
+def _decoder_of(module: Any) -> Decoder:
+    known = _just_read.get()
+    return known if known is not None and known.module is module else read_decoder(module)
+
+
 def decoder_forward(module: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     arguments = _by_name(original, args, kwargs)
     if isinstance(arguments.get("attention_mask"), _Padding):
         arguments["attention_mask"] = arguments["attention_mask"].mask
     try:
-        return _run(read_decoder(module), _output_class(original), **arguments)
+        return _run(_decoder_of(module), _output_class(original), **arguments)
     except UnsupportedError as reason:
         announce(module, "transformers' own layers run this call", reason)
     return original(module, **arguments)

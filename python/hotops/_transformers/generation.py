@@ -20,7 +20,7 @@ from hotops._transformers.fallback import (
     original_layers,
 )
 from hotops._transformers.families import path_to_decoder
-from hotops._transformers.forward import CACHE, check_options
+from hotops._transformers.forward import CACHE, check_options, reusing
 from hotops._transformers.graphs import recorder_for
 from hotops._transformers.inspection import interception, obstacle
 from hotops._transformers.masks import check_gaps, read_mask
@@ -162,7 +162,8 @@ def _generate(
     model: Any, plan: _Plan, prompt: Tensor, settings: Any, streamer: Any, arguments: dict[str, Any]
 ) -> Any:
     decoder, cache = plan.decoder, arguments[CACHE]
-    logits = model._prefill(prompt, settings, arguments).logits[:, -1]
+    with reusing(decoder):
+        logits = model._prefill(prompt, settings, arguments).logits[:, -1]
     logits = logits.clone(memory_format=torch.contiguous_format)
     past = Past(decoder, cache, len(prompt))
     # Such a rotary module reads the position on the host, and remembers the largest.
