@@ -51,15 +51,6 @@ HOTOPS_DEVICE void copy_async(void* to, const void* from, bool live) {
                "r"(live ? 16 : 0)
                : "memory");
 }
-// The same for data that is read once, and so should not push anything out of L2.
-HOTOPS_DEVICE void copy_async_once(void* to, const void* from, bool live) {
-  uint64_t hint = 0;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(hint));
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2, %3;" ::"r"(
-                   shared_address(to)),
-               "l"(from), "r"(live ? 16 : 0), "l"(hint)
-               : "memory");
-}
 HOTOPS_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most `Pending` of this thread's committed batches are still in flight.

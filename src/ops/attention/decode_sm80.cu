@@ -30,8 +30,8 @@ HOTOPS_DEVICE void copy_four_rows(T* tile, int first_row, const T* from, const A
   const T* source = from != nullptr ? from + first : p.query.at<T>();
 #pragma unroll
   for (int column = 0; column < D; column += 64) {
-    copy_async_once(tile + tile_offset<D>(first_row + lane_index() / 8, first / 8) + column,
-                    source + column, column < width);
+    copy_async(tile + tile_offset<D>(first_row + lane_index() / 8, first / 8) + column,
+               source + column, column < width);
   }
 }
 

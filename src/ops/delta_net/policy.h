@@ -78,37 +78,44 @@ struct DeltaStepPolicy : Policy {
   static constexpr int kMaxTaps = 4;
 
   int pack = 1;
-  int cluster = 1;     // blocks a key head
-  int early_rows = 0;  // of a block's state, prefetched while the kernel before still runs
+  int cluster = 1;      // blocks a key head
+  int early_rows = 0;   // of a block's state, prefetched while the kernel before still runs
+  int hint_floats = 0;  // each round's rows are prefetched in pieces of so many; 0: not at all
 
   std::string describe() const {
-    return fields("pack", pack, "cluster", cluster, "early_rows", early_rows);
+    return fields("pack", pack, "cluster", cluster, "early_rows", early_rows, "hint_floats",
+                  hint_floats);
   }
 };
 
 inline std::vector<DeltaStepPolicy> candidates(const Hardware& hardware,
                                                const DeltaStepShape& shape) {
   constexpr int kMaxCluster = 8;
-  const bool leaves_sms_idle = shape.tokens * shape.value_heads <= hardware.sms;
   std::vector<DeltaStepPolicy> policies;
-  const auto add = [&](int cluster, int threads, const char* why) {
+  const auto add = [&](int cluster, int threads, int early_rows, int hint_floats, const char* why) {
     const int heads = shape.heads_per_key() / cluster;
     const int floats = 2 * kMaxDeltaHeadSize + heads * (3 * shape.value_size + 2);
     const int pack = pack_length(hardware, DType::float32, shape.aligned_state);
-    // While SMs are idle the card waits on latency; else more than a round would crowd L2.
-    const int early_rows = hardware.tier != GpuTier::sm90 ? 0
-                           : leaves_sms_idle              ? heads * shape.value_size
-                                                          : threads / 16;
-    policies.push_back(
-        {{GpuTier::portable, threads, 64, floats * 4, why}, pack, cluster, early_rows});
+    policies.push_back({{GpuTier::portable, threads, 64, floats * 4, why},
+                        pack,
+                        cluster,
+                        early_rows,
+                        hint_floats});
   };
-  const bool clusters = hardware.tier == GpuTier::sm90 && shape.heads_per_key() > 1 &&
-                        shape.heads_per_key() <= kMaxCluster;
-  // In a cluster each channel needs a thread to hold its window until all have read it.
-
-  if (clusters && leaves_sms_idle && 2 * shape.key_size + shape.value_size <= 512)
-    add(shape.heads_per_key(), 512, "few sequences: a block a value head");
-  for (const int threads : {1024, 512, 256}) add(1, threads, "a block a key head");
+  if (hardware.tier == GpuTier::sm90) {
+    // In a cluster each channel needs a thread to hold its window until all have read it.
+    const bool clusters =
+        shape.heads_per_key() <= kMaxCluster && 2 * shape.key_size + shape.value_size <= 512;
+    if (clusters && shape.tokens * shape.value_heads <= hardware.sms) {
+      add(shape.heads_per_key(), 512, shape.value_size, 0, "few sequences: a block a value head");
+    }
+    // Prefetching more than a round ahead would crowd L2.
+    for (const int hint_floats : {32, 16, shape.key_size}) {
+      for (const int early_rows : {32, 8})
+        add(1, 512, early_rows, hint_floats, "a block a key head");
+    }
+  }
+  for (const int threads : {512, 256}) add(1, threads, 0, 0, "a block a key head");
   return policies;
 }
 

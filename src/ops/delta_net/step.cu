@@ -17,8 +17,10 @@ struct StepGrid {
   Divisor cluster;
   Divisor key_heads;
   Divisor value_size;
-  int heads;       // value heads a block
-  int early_rows;  // of the state, asked into L2 before the kernel before has ended
+  int heads;              // value heads a block
+  unsigned early_blocks;  // those that may start while the kernel before still runs
+  int early_rows;
+  int hint_floats;
 };
 
 // In shared memory. A row is one column of v of one of the block's heads.
@@ -69,12 +71,6 @@ struct Window {
   }
 };
 
-// The L2 norms of q and k are applied as scalars.
-struct KeyScales {
-  float q, k;
-  float q_dot_k;
-};
-
 // A block's rows of the state. It takes them in rounds, `Lanes` lanes to a row.
 template <class P, int Lanes>
 class StateRows {
@@ -86,31 +82,20 @@ class StateRows {
   HOTOPS_DEVICE static int round_rows() { return thread_count() / Lanes; }
 
   HOTOPS_DEVICE void prefetch_round(int first) const {
-    constexpr int kLineFloats = 32;
     const Divisor::Parts place = grid_.value_size.split(first + thread_index() / Lanes);
-    const int column = thread_index() % Lanes * kLineFloats;
-    if (P::kLength > 1 && place.quotient < grid_.heads && column < p_.key_size)
-      prefetch_line(address(place) + column);
+    const int column = thread_index() % Lanes * grid_.hint_floats;
+    if (P::kLength == 1 || place.quotient >= grid_.heads || column >= p_.key_size) return;
+    grid_.hint_floats < p_.key_size ? prefetch_line(address(place) + column)
+                                    : prefetch(address(place), p_.key_size * 4);
   }
 
-  HOTOPS_DEVICE KeyScales scales(const Staged& staged) const {
-    float qq = 0, kk = 0, qk = 0;
-#pragma unroll
-    for (int i = 0; i < kPacks; ++i) {
-      const auto q = own_pack(staged.q, i);
-      const auto k = own_pack(staged.k, i);
-      qq = dot(q, q, qq);
-      kk = dot(k, k, kk);
-      qk = dot(q, k, qk);
-    }
-    return {p_.scale * rsqrtf(lane_sum(qq, Lanes) + kL2NormEps),
-            rsqrtf(lane_sum(kk, Lanes) + kL2NormEps), lane_sum(qk, Lanes)};
+  HOTOPS_DEVICE void prefetch_row(int row) const {
+    if (P::kLength > 1) prefetch(address(grid_.value_size.split(row)), p_.key_size * 4);
   }
 
   // Updates a round of rows, and stages their outputs.
   template <class T>
-  HOTOPS_DEVICE void update_round(int first, bool resumes, const Staged& staged,
-                                  const KeyScales& scales) const {
+  HOTOPS_DEVICE void update_round(int first, bool resumes, const Staged& staged) const {
     const int row = first + thread_index() / Lanes;
     const Divisor::Parts place = grid_.value_size.split(row);
     const int width = place.quotient < grid_.heads ? p_.key_size - first_column() : 0;
@@ -121,23 +106,32 @@ class StateRows {
     for (int i = 0; i < kPacks; ++i) {
       held[i] = resumes && i * kStep < width ? P::load(own + i * kStep * column_stride) : P{};
     }
-    if (first + round_rows() >= grid_.early_rows) prefetch_round(first + round_rows());
+    if (grid_.hint_floats > 0) prefetch_round(first + round_rows());
 
-    float sq = 0, sk = 0;
+    // The L2 norms of q and k are applied as scalars.
+    float qq = 0, kk = 0, qk = 0, sq = 0, sk = 0;
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
-      sq = dot(held[i].values(), own_pack(staged.q, i), sq);
-      sk = dot(held[i].values(), own_pack(staged.k, i), sk);
+      const auto q = own_pack(staged.q, i);
+      const auto k = own_pack(staged.k, i);
+      qq = dot(q, q, qq);
+      kk = dot(k, k, kk);
+      qk = dot(q, k, qk);
+      sq = dot(held[i].values(), q, sq);
+      sk = dot(held[i].values(), k, sk);
     }
+    const float q_scale = p_.scale * rsqrtf(lane_sum(qq, Lanes) + kL2NormEps);
+    const float k_scale = rsqrtf(lane_sum(kk, Lanes) + kL2NormEps);
+    qk = lane_sum(qk, Lanes);
     sq = lane_sum(sq, Lanes);
     sk = lane_sum(sk, Lanes);
     if (width <= 0) return;
 
     const float decay = staged.decay[place.quotient];
     const float delta =
-        staged.beta[place.quotient] * (staged.v[row] - decay * scales.k * sk) * scales.k;
-    if (first_column() == 0)
-      staged.o[row] = rounded<T>(scales.q * (decay * sq + delta * scales.q_dot_k));
+        staged.beta[place.quotient] * (staged.v[row] - decay * k_scale * sk) * k_scale;
+
+    if (first_column() == 0) staged.o[row] = rounded<T>(q_scale * (decay * sq + delta * qk));
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
       auto values = held[i].values();
@@ -191,11 +185,10 @@ __global__ void __launch_bounds__(DeltaStepPolicy::kMaxThreads)
   const int first_channel = channel_of(lesser(thread_index(), channels - 1));
   prefetch_line(p.conv.weight.at<T>(first_channel));
   // The kernel before may yet change the slot, which would cost only time.
-  if (const int64_t likely = grid.early_rows > 0 ? p.sequences.slot(token) : -1; likely >= 0) {
-    const Rows state(p, grid, likely, first_head);
-#pragma unroll 1
-    for (int first = 0; first < grid.early_rows; first += Rows::round_rows())
-      state.prefetch_round(first);
+  if (const int64_t likely = blockIdx.x < grid.early_blocks ? p.sequences.slot(token) : -1;
+      likely >= 0) {
+    if (thread_index() < lesser(grid.early_rows, rows))
+      Rows(p, grid, likely, first_head).prefetch_row(thread_index());
 #pragma unroll 1
     for (int tap = 0; tap < p.taps - 1; ++tap)
       prefetch_line(p.conv.state.at<T>(likely, first_channel, tap));
@@ -212,6 +205,9 @@ __global__ void __launch_bounds__(DeltaStepPolicy::kMaxThreads)
     for (int row = thread_index(); row < rows; row += thread_count()) *output(row) = T{};
     return;
   }
+
+  const Rows state(p, grid, slot, first_head);
+  if (grid.hint_floats > 0) state.prefetch_round(0);
 
   // The convolution from one end of the block, and the gates from the other.
   Window<T> window;
@@ -242,11 +238,9 @@ __global__ void __launch_bounds__(DeltaStepPolicy::kMaxThreads)
   if (grid.cluster.value() > 1) cluster_wait();
   window.store(p);
 
-  const Rows state(p, grid, slot, first_head);
-  const KeyScales scales = state.scales(staged);
 #pragma unroll 1
   for (int first = 0; first < rows; first += Rows::round_rows())
-    state.template update_round<T>(first, resumes, staged, scales);
+    state.template update_round<T>(first, resumes, staged);
   block_barrier();
 
   // The gated norm, a group to a head.
@@ -265,9 +259,16 @@ __global__ void __launch_bounds__(DeltaStepPolicy::kMaxThreads)
 
 void run(Call& call, const DeltaStepProblem& problem, const DeltaStepPolicy& policy) {
   const int64_t blocks = problem.tokens * problem.key_heads * policy.cluster;
-  const StepGrid grid{Divisor(policy.cluster), Divisor(problem.key_heads),
-                      Divisor(problem.value_size), problem.heads_per_key() / policy.cluster,
-                      policy.early_rows};
+  const Hardware& hardware = call.hardware();
+  const unsigned early_blocks =
+      policy.early_rows > 0 ? hardware.sms * resident_blocks(policy, hardware) : 0;
+  const StepGrid grid{Divisor(policy.cluster),
+                      Divisor(problem.key_heads),
+                      Divisor(problem.value_size),
+                      problem.heads_per_key() / policy.cluster,
+                      early_blocks,
+                      policy.early_rows,
+                      policy.hint_floats};
   with_float_type(problem.dtype, [&](auto element) {
     using T = decltype(element);
     auto* kernel = delta_step<T, StateRows<Pack<float, 1>, 16>>;

@@ -71,11 +71,7 @@ class StreamTile {
       };
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
-        if (is_weights(pass)) {
-          copy_async_once(to(pass), sources[pass] + column, inside);
-        } else if (is_live(pass)) {
-          copy_async(to(pass), sources[pass] + column, inside);
-        }
+        if (is_live(pass)) copy_async(to(pass), sources[pass] + column, inside);
       }
     };
 

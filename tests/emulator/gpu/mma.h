@@ -27,7 +27,7 @@ inline void copy_async(void* to, const void* from, bool live) {
   const uint4 bytes = live ? *static_cast<const uint4*>(from) : uint4{};
   emulator::start_copy(to, &bytes);
 }
-inline void copy_async_once(void* to, const void* from, bool live) { copy_async(to, from, live); }
+
 using emulator::commit_copies;
 
 template <int Pending>
