@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import torch
 from hotops._native import LIBRARY_FOLDER
-from torch import Tensor
 
 _binding = ctypes.CDLL(str(LIBRARY_FOLDER / "libhotops_torch.so"))
 _binding.hotops_new_tape.restype = ctypes.c_void_p

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 import typer
+from ops.test_fresh_process import PACKAGE, python
 
 import hotops
 from hotops._cli import app
-from ops.test_fresh_process import PACKAGE, python
 
 PINNED = Path(__file__).with_name("flags.txt").read_text().splitlines()
 

@@ -29,7 +29,7 @@ class RecordedCall(NamedTuple):
     def agrees(self, defaults: Choices, choices: Choices) -> bool:
         """Whether `choices` give this call the results that `defaults` do.
 
-        Both run now: each replay of the step moves the states on, and so changes this call's inputs.
+        Both run now: each replay of the step moves the states on, and so changes the inputs.
         """
         tensors = [self.arguments[name] for name in self.written]
         before = [x.clone() for x in tensors]
