@@ -284,16 +284,16 @@ class Consumer {
         store_matrices_transposed(to + i * kPassRows * kTileRowBytes,
                                   held_[parcel * kParcelPasses + i]);
       meet();
-      Pack<T> packs[kParcelPasses];
+      __uint128_t packs[kParcelPasses];  // nvcc would split the store of a uint4 into four
 #pragma unroll
       for (int i = 0; i < kParcelPasses; ++i)
-        packs[i] = Pack<T>::load(reinterpret_cast<const T*>(from + i * kPassRows * kTileRowBytes));
+        packs[i] = *reinterpret_cast<const __uint128_t*>(from + i * kPassRows * kTileRowBytes);
       const int row = parcel * kParcelRows + own_row();
       T* out = a_.p.out.template at<T>(int64_t{first_row_} + row) + column;
 #pragma unroll
       for (int i = 0; i < kParcelPasses; ++i, out += kPassRows * a_.p.out.stride[0]) {
         if (row + i * kPassRows < rows_ && column < static_cast<int>(a_.p.columns))
-          __stwb(reinterpret_cast<uint4*>(out), packs[i].bits);  // a plain store gets split
+          *reinterpret_cast<__uint128_t*>(out) = packs[i];
       }
     }
   }
