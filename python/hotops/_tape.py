@@ -60,7 +60,7 @@ class _Recording(TorchDispatchMode):
     """Keeps every op that writes memory. Views and allocations need no repeating."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._calls: list[Callable[[], object]] = []
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -78,7 +78,8 @@ def test_doctor_names_a_kernel_for_every_op(command, target):
     ops = report["devices"]["cpu" if target.device == "cpu" else "cuda:0"]["ops"]
     assert sorted(ops) == sorted(hotops.reference.__all__)
     assert all(phase["kernels"] for op in ops.values() for phase in op.values())
-    assert target.level in {k["target"] for k in ops["paged_attention"]["decode"]["kernels"]}
+    prefill = ops["flash_attn_with_block_tables"]["prefill"]
+    assert target.level in {kernel["target"] for kernel in prefill["kernels"]}
 
 
 def test_doctor_as_a_program():

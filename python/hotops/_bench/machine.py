@@ -108,5 +108,7 @@ def _green_stream(device: torch.device, sms: int) -> tuple[Any, object]:
     available = torch.cuda.get_device_properties(device).multi_processor_count
     if not 0 < sms <= available:
         raise ValueError(f"--sms is {sms}, but the card has {available} SMs")
-    context: Any = torch.cuda.GreenContext.create(sms, torch.cuda.current_device())
+    context: Any = torch.cuda.GreenContext.create(
+        num_sms=sms, device_id=torch.cuda.current_device()
+    )
     return context.Stream(), context

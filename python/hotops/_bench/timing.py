@@ -91,4 +91,4 @@ def _graph_timer(calls: Sequence[Call], repeats: int) -> Callable[[int], list[fl
 
 
 def _new_event() -> Any:
-    return torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+    return torch.cuda.Event(enable_timing=True)

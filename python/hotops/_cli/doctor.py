@@ -59,7 +59,7 @@ def _examine(report: dict[str, Any]) -> None:
     report["versions"]["torch"] = str(torch.__version__)
     gpus = gpu_names()
     if not gpus:
-        has_cuda = torch.backends.cuda.is_built()  # type: ignore[no-untyped-call]
+        has_cuda = torch.backends.cuda.is_built()
         report["no_gpu"] = "torch finds no card or no driver" if has_cuda else "torch lacks CUDA"
 
     from hotops import _control

@@ -260,7 +260,7 @@ class Past:
 def _cache_layers(decoder: Decoder, cache: Any) -> list[Any]:
     count = len(decoder.layers)
     if cache is None:
-        shared = DynamicLayer()  # type: ignore[no-untyped-call]
+        shared = DynamicLayer()
         return [
             shared if isinstance(mixer, Attention) else LinearAttentionLayer()
             for mixer, _ in decoder.layers

@@ -32,7 +32,7 @@ class GraphRecorder:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._stream = torch.cuda.Stream(device)
         self._latest: torch.cuda.CUDAGraph | None = None  # keeps the pool alive
 
     def run_and_record(self, step: Callable[[], None]) -> Callable[[], None]:

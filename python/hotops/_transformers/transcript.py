@@ -25,7 +25,7 @@ class Transcript:
         self._in_flight: deque[tuple[Tensor, torch.cuda.Event | None]] = deque()
         is_gpu = device.type == "cuda"
         ring = torch.empty(lag + 1, len(prompt), dtype=torch.int64, device="cpu", pin_memory=is_gpu)
-        events = [torch.cuda.Event() if is_gpu else None for _ in ring]  # type: ignore[no-untyped-call]
+        events = [torch.cuda.Event() if is_gpu else None for _ in ring]
         self._idle = deque(zip(ring, events, strict=True))
 
     def __len__(self) -> int:

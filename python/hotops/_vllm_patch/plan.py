@@ -69,11 +69,12 @@ class Plan:
         for name, change in self.changes.items():
             sides = {"a": change.current, "b": change.wanted}
             lines = (io.BytesIO(_data(side) or b"").readlines() for side in sides.values())
-            paths = (
+            old_path, new_path = (
                 os.fsencode(f"{prefix}/{self._tree.from_root(name)}" if side else "/dev/null")
                 for prefix, side in sides.items()
             )
-            for line in difflib.diff_bytes(difflib.unified_diff, *lines, *paths):
+            old, new = lines
+            for line in difflib.diff_bytes(difflib.unified_diff, old, new, old_path, new_path):
                 yield line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n"
 
     def _current(self, name: str) -> Contents | None:

@@ -107,7 +107,7 @@ def _edited(text: str, values: Mapping[str, float]) -> str:
     elif added:
         newline = "\r\n" if "\r\n" in text else "\n"
         indent = " " * pairs[0][0].start_mark.column if pairs else ""
-        end = root.end_mark.index if pairs else len(text)
+        end = root.end_mark.index if root and pairs else len(text)
         is_line_open = text[:end].lstrip("\ufeff")[-1:] not in ("", "\n")
         lines = "".join(indent + line + newline for line in added)
         edits.append((end, end, newline * is_line_open + lines))

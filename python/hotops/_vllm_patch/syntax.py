@@ -40,7 +40,7 @@ def find_all(root: object, kind: type[Node]) -> Iterator[Node]:
             pending += reversed(cast(Sequence[object], node))
         elif kind in type(node).__mro__:
             yield cast(Node, node)
-        pending += (getattr(node, name) for name in reversed(_child_fields(node.__class__)))
+        pending += (getattr(node, name) for name in reversed(_child_fields(cast(type, type(node)))))
 
 
 @lru_cache(maxsize=16)

@@ -10,7 +10,7 @@ _GOLDEN_GAMMA = 0x9E3779B97F4A7C15 - 2**64
 
 
 def _shift_right(x: Tensor, bits: int) -> Tensor:
-    return (x >> bits) & (2 ** (64 - bits) - 1)
+    return (x >> bits) & ((1 << 64 - bits) - 1)
 
 
 def _mix(x: Tensor) -> Tensor:
