@@ -1,5 +1,6 @@
 """Loads the native libraries and hands out their torch ops."""
 
+import ctypes
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,17 @@ except OSError as error:
         f"hotops cannot load its native library: {error.__cause__ or error}"
     ) from error
 
+binding = ctypes.CDLL(str(LIBRARY_FOLDER / "libhotops_torch.so"))
+binding.hotops_last_refusal.restype = ctypes.c_char_p
+
+
+def _as_refused(error: RuntimeError) -> Exception | None:
+    """The ValueError or IndexError that the core threw, if torch made this error of it."""
+    message = binding.hotops_last_refusal().decode()
+    if not message or not str(error).startswith(message):
+        return None
+    return (IndexError if binding.hotops_refused_an_index() else ValueError)(message)
+
 
 def native_op(name: str) -> Callable[..., None]:
     """Returns `torch.ops.hotops.<name>`, made traceable.
@@ -30,5 +42,14 @@ def native_op(name: str) -> Callable[..., None]:
             raise ValueError(f"{name}: tensors are on {sorted(devices)}, need one device")
 
     torch.library.register_fake(f"hotops::{name}", fake)
-    op: Callable[..., None] = getattr(torch.ops.hotops, name).default
-    return op
+    op = getattr(torch.ops.hotops, name).default
+
+    def call(*arguments: Any) -> None:
+        try:
+            op(*arguments)
+        except RuntimeError as error:
+            if refusal := _as_refused(error):
+                raise refusal from None
+            raise
+
+    return call

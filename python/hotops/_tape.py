@@ -14,11 +14,10 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hotops._native import LIBRARY_FOLDER
+from hotops._native import binding
 
-_binding = ctypes.CDLL(str(LIBRARY_FOLDER / "libhotops_torch.so"))
-_binding.hotops_new_tape.restype = ctypes.c_void_p
-_binding.hotops_play_tape.restype = ctypes.c_char_p
+binding.hotops_new_tape.restype = ctypes.c_void_p
+binding.hotops_play_tape.restype = ctypes.c_char_p
 
 _ALLOCATIONS = {"aten::empty", "aten::empty_like", "aten::new_empty"}
 
@@ -39,20 +38,20 @@ class _Tape:
     """Native ops that follow each other, which one call of C++ runs."""
 
     def __init__(self) -> None:
-        self._handle = ctypes.c_void_p(_binding.hotops_new_tape())
+        self._handle = ctypes.c_void_p(binding.hotops_new_tape())
         self._memory: list[torch.UntypedStorage] = []
-        weakref.finalize(self, _binding.hotops_free_tape, self._handle)
+        weakref.finalize(self, binding.hotops_free_tape, self._handle)
 
     def run_and_add(self, call: Callable[[], None], tensors: Iterable[Tensor]) -> None:
         self._memory += [tensor.untyped_storage() for tensor in tensors]
-        _binding.hotops_record_to(self._handle)
+        binding.hotops_record_to(self._handle)
         try:
             call()
         finally:
-            _binding.hotops_record_to(None)
+            binding.hotops_record_to(None)
 
     def __call__(self) -> None:
-        if failure := _binding.hotops_play_tape(self._handle):
+        if failure := binding.hotops_play_tape(self._handle):
             raise RuntimeError(failure.decode())
 
 
@@ -60,7 +59,7 @@ class _Recording(TorchDispatchMode):
     """Keeps every op that writes memory. Views and allocations need no repeating."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._calls: list[Callable[[], object]] = []
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -11,6 +11,7 @@
 #include "hotops/activation.h"
 #include "hotops/error.h"
 #include "torch/host.h"
+#include "torch/refusal.h"
 #include "torch/tape.h"
 
 namespace hotops::torch_host {
@@ -86,7 +87,12 @@ constexpr auto indices_of(void (* /*function*/)(Context&, Parameters...)) {
 
 template <auto Function>
 void boxed(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
-  unbox_and_call(Function, stack, indices_of(Function));
+  try {
+    unbox_and_call(Function, stack, indices_of(Function));
+  } catch (const std::logic_error& error) {
+    remember_refusal(error);
+    throw;
+  }
 }
 
 }  // namespace hotops::torch_host

@@ -33,7 +33,9 @@ ExpertsMethod experts_method(const Hardware& hardware, const ExpertsShape& shape
   // Until tokens begin to share experts, reading one for each token costs nothing.
   const int64_t unshared_pairs = tensor_cores ? shape.experts / 8 : 2 * shape.experts;
   if (shape.tokens == 1 || pairs <= unshared_pairs) return ExpertsMethod::by_token;
-  const bool few = pairs <= lesser(kMaxScannedPairs, 24 * shape.experts);
+  // Hopper's sorted product is at memory speed early.
+  const int most_per_expert = hardware.tier == GpuTier::sm90 ? 10 : 24;
+  const bool few = pairs <= lesser(kMaxScannedPairs, most_per_expert * shape.experts);
   return tensor_cores && few ? ExpertsMethod::by_expert : ExpertsMethod::sorted;
 }
 
