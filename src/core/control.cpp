@@ -119,7 +119,7 @@ const char* hotops_end_trace() {
 const char* hotops_force(const char* kernel, const char* policy) {
   return answer([&] {
     auto& forced = Inspection::of_this_thread().forced;
-    const std::string previous = std::exchange(forced[kernel], policy);
+    std::string previous = std::exchange(forced[kernel], policy);
     if (forced[kernel].empty()) forced.erase(kernel);
     return previous;
   });
