@@ -4,6 +4,9 @@ import copy
 
 import pytest
 import torch
+from transformers import DynamicCache, StaticCache
+
+import hotops
 from tiny_models import (
     CACHE_KINDS,
     FAMILIES,
@@ -14,9 +17,6 @@ from tiny_models import (
     patched,
     prompts,
 )
-from transformers import DynamicCache, StaticCache
-
-import hotops
 
 PIECES = [11, 1, 1, 4, 1, 20, 1]
 LENGTHS = [39, 31, 35]

@@ -5,10 +5,10 @@ import copy
 import pytest
 import torch
 import transformers
-from tiny_models import CACHE_KINDS, FAMILIES, announced, assert_close, build, patched, prompts
 from transformers import RepetitionPenaltyLogitsProcessor as PenaltyFrom
 
 from hotops._transformers import generation
+from tiny_models import CACHE_KINDS, FAMILIES, announced, assert_close, build, patched, prompts
 
 
 @pytest.fixture(params=[0, generation.LAG["cuda"]], ids=["prompt", "lagging"])

@@ -5,11 +5,11 @@ from itertools import accumulate
 
 import pytest
 import torch
-from tiny_models import CACHE_KINDS, assert_close, build, patched, prompts
 
 import hotops
 from hotops._transformers import decoding
 from hotops._transformers.graphs import eager_decoding
+from tiny_models import CACHE_KINDS, assert_close, build, patched, prompts
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 SAMPLING = dict(do_sample=True, top_k=20, top_p=0.95, repetition_penalty=1.2)

@@ -3,9 +3,9 @@
 import pytest
 import torch
 import transformers
-from tiny_models import announced, assert_close, patched, prompts, randomised, text_config
 
 import hotops
+from tiny_models import announced, assert_close, patched, prompts, randomised, text_config
 
 IMAGE = 125
 

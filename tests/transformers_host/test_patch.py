@@ -10,10 +10,10 @@ import weakref
 import pytest
 import torch
 import transformers
-from tiny_models import announced, assert_close, build, patched, prompts
 from torch import nn
 
 import hotops
+from tiny_models import announced, assert_close, build, patched, prompts
 
 
 def native_ops(model):

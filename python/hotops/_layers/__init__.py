@@ -8,6 +8,7 @@ from hotops._layers.batch import Batch, PagedCache, Pages, RecurrentState
 from hotops._layers.decoder import DecoderLayer
 from hotops._layers.delta_net import DeltaNet
 from hotops._layers.dense import MLP, Norm, Projection
+from hotops._layers.limits import UnsupportedError, check_limits
 from hotops._layers.moe import MixtureOfExperts
 
 __all__ = [
@@ -22,4 +23,6 @@ __all__ = [
     "Pages",
     "Projection",
     "RecurrentState",
+    "UnsupportedError",
+    "check_limits",
 ]

@@ -38,4 +38,5 @@ class RecurrentState(NamedTuple):
 
     convolution: Tensor
     recurrent: Tensor
-    slots: Tensor
+    slots: Tensor  # negative for padding
+    has_state: Tensor | None = None  # false where a slot still holds another sequence's past

@@ -39,5 +39,6 @@ class DeltaNet(NamedTuple):
             state.slots,
             batch.cu_seqlens,
             eps=self.gated_norm.eps,
+            has_state=state.has_state,
         )
         return self.output.added_to(hidden, mixed.flatten(1))

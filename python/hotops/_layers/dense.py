@@ -1,12 +1,15 @@
 """Norms, projections and the gated MLP."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
 from hotops._ops.linear import fused_linear
 from hotops._ops.norm import rms_norm
+
+# Sums the parts of a result that the ranks of a parallel model hold.
+Reduction = Callable[[Tensor], Tensor]
 
 
 class Norm(NamedTuple):
@@ -25,6 +28,7 @@ class Projection(NamedTuple):
 
     weights: Sequence[Tensor]
     biases: Sequence[Tensor] = ()
+    reduce: Reduction | None = None
 
     def of_normed(
         self,
@@ -49,9 +53,12 @@ class Projection(NamedTuple):
 
     def added_to(self, residual: Tensor, x: Tensor, post_norm: Norm | None = None) -> Tensor:
         """`residual + post_norm(projection(x))`."""
-        if post_norm is None:
+        if post_norm is None and self.reduce is None:
             return fused_linear(x, self.weights, self.biases, residual=residual)
-        return post_norm(fused_linear(x, self.weights, self.biases)).add_(residual)
+        y = fused_linear(x, self.weights, self.biases)
+        for step in (self.reduce, post_norm):
+            y = y if step is None else step(y)
+        return y.add_(residual)
 
 
 class MLP(NamedTuple):

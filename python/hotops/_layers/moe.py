@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from hotops._layers.dense import Norm, Projection
+from hotops._layers.dense import Norm, Projection, Reduction
 from hotops._ops.moe import SharedExpert, fused_moe
 
 
@@ -16,6 +16,8 @@ class MixtureOfExperts(NamedTuple):
     topk: int
     renormalize: bool
     shared_expert: SharedExpert | None = None
+    expert_start: int = 0  # the id of the first expert that this rank holds
+    reduce: Reduction | None = None
 
     def __call__(self, hidden: Tensor) -> Tensor:
         normed = hidden.new_empty(hidden.shape)
@@ -27,13 +29,15 @@ class MixtureOfExperts(NamedTuple):
         if shared_expert is not None:
             shared_expert = shared_expert._replace(logits=logits[:, -1])
             logits = logits[:, :-1]
-        return fused_moe(
+        y = fused_moe(
             normed,
             logits,
             self.w13,
             self.w2,
             self.topk,
             self.renormalize,
+            expert_start=self.expert_start,
             shared_expert=shared_expert,
-            residual=hidden,
+            residual=hidden if self.reduce is None else None,
         )
+        return y if self.reduce is None else self.reduce(y).add_(hidden)

@@ -16,8 +16,7 @@ from transformers.cache_utils import (
     LinearAttentionLayer,
 )
 
-from hotops._layers import Attention, DeltaNet, PagedCache, Pages, RecurrentState
-from hotops._transformers.fallback import UnsupportedError
+from hotops._layers import Attention, DeltaNet, PagedCache, Pages, RecurrentState, UnsupportedError
 from hotops._transformers.masks import has_gaps
 from hotops._transformers.reading import Decoder
 

@@ -9,12 +9,10 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
+from hotops._layers import UnsupportedError
+
 _announced: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
 _standing_reason: ContextVar[str | None] = ContextVar("hotops_standing_reason", default=None)
-
-
-class UnsupportedError(Exception):
-    """Raised, before anything is written, by a call that only transformers' own code can serve."""
 
 
 def announce(module: nn.Module, what_runs: str, reason: object) -> None:

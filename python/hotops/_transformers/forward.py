@@ -12,11 +12,10 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
-from hotops._layers import Batch
+from hotops._layers import Batch, UnsupportedError
 from hotops._ops.linear import linear
 from hotops._transformers.cache import Past
 from hotops._transformers.fallback import (
-    UnsupportedError,
     announce,
     check_context,
     original_layers,

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
+from hotops._layers import UnsupportedError
 from hotops._transformers.cache import Past
 from hotops._transformers.choosing import Chooser
 from hotops._transformers.decoding import FastLoop, Head
 from hotops._transformers.fallback import (
-    UnsupportedError,
     announce,
     check_context,
     original_layers,

@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotops._layers import Attention
-from hotops._transformers.fallback import UnsupportedError
+from hotops._layers import Attention, UnsupportedError
 from hotops._transformers.reading import Decoder
 
 

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from hotops._layers import MLP, Attention, DeltaNet, MixtureOfExperts
+from hotops._layers import MLP, Attention, DeltaNet, MixtureOfExperts, UnsupportedError
 from hotops._transformers import families, forward, generation
-from hotops._transformers.fallback import UnsupportedError
 from hotops._transformers.inspection import obstacle, obstacles
 from hotops._transformers.reading import any_weight, read_decoder
 from hotops._transformers.subclassing import override

@@ -17,9 +17,10 @@ from hotops._layers import (
     MixtureOfExperts,
     Norm,
     Projection,
+    UnsupportedError,
+    check_limits,
 )
 from hotops._ops.moe import SharedExpert
-from hotops._transformers.fallback import UnsupportedError
 from hotops._transformers.families import Family, family_of
 from hotops._transformers.inspection import ACTIVATIONS, obstacles
 from hotops._transformers.rope import Rope
@@ -49,6 +50,8 @@ def read_decoder(module: Any) -> Decoder:
         DecoderLayer(_mixer(layer, family, window), _feed_forward(layer, family))
         for layer in list(module.layers)[: config.num_hidden_layers]
     ]
+    for layer in layers:
+        check_limits(layer)
     tables = {layer.mixer.rope for layer in layers if isinstance(layer.mixer, Attention)}
     if not tables:
         raise UnsupportedError("no layer has attention, so a cache cannot tell its length")
@@ -80,11 +83,6 @@ def _check_config(config: Any, training: bool) -> None:
         raise UnsupportedError("training mode adds dropout or router noise")
 
 
-def _check_limit(what: str, size: int, limit: int) -> None:
-    if size > limit:
-        raise UnsupportedError(f"{what} is {size}, over the kernels' limit of {limit}")
-
-
 def _norm(module: Any, family: Family) -> Norm:
     eps = module.eps if family.norm_offset else module.variance_epsilon
     return Norm(module.weight, eps, family.norm_offset)
@@ -95,7 +93,6 @@ def _mixer(layer: Any, family: Family, window: int | None) -> Attention | DeltaN
     if "linear_attn" in layer._modules:
         return _delta_net(layer.linear_attn, norm)
     module = layer.self_attn
-    _check_limit("the head size", module.head_dim, 512)
     qkv = read_projection(module.q_proj, module.k_proj, module.v_proj)
     # Counted from the weights, which stay right when heads are pruned.
     query_heads, kv_heads, _ = (weight.shape[0] // module.head_dim for weight in qkv.weights)
@@ -121,8 +118,6 @@ def _mixer(layer: Any, family: Family, window: int | None) -> Attention | DeltaN
 def _delta_net(module: Any, norm: Norm) -> DeltaNet:
     if module.activation not in ("silu", "swish"):
         raise UnsupportedError(f"the delta net's activation is {module.activation}, not SiLU")
-    _check_limit("the delta net's head size", max(module.head_k_dim, module.head_v_dim), 256)
-    _check_limit("the convolution's width", module.conv_kernel_size, 8)
     return DeltaNet(
         norm,
         read_projection(module.in_proj_qkv, module.in_proj_z, module.in_proj_b, module.in_proj_a),
@@ -154,7 +149,6 @@ def _mixture(module: Any, norm: Norm) -> MixtureOfExperts:
     router, experts = module.gate, module.experts
     if _activation(experts) != "silu":
         raise UnsupportedError(f"the experts' activation is {_activation(experts)}, not SiLU")
-    _check_limit("the number of experts", router.num_experts, 2048)
     router_weights = [router.weight]
     shared_expert = None
     if (shared := module._modules.get("shared_expert")) is not None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers.generation import logits_process, stopping_criteria
 
-from hotops._transformers.fallback import UnsupportedError
+from hotops._layers import UnsupportedError
 
 # The processors that the fast loop has, in the order in which it applies them.
 _PROCESSORS = (

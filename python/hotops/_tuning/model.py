@@ -10,9 +10,16 @@ from torch import Tensor
 from hotops._bench.models import SHAPES, loading, weight_bytes
 from hotops._bench.requests import Request
 from hotops._bench.workloads import PAGE_SIZE, Random, sample
-from hotops._layers import Attention, Batch, DeltaNet, PagedCache, Pages, RecurrentState
+from hotops._layers import (
+    Attention,
+    Batch,
+    DeltaNet,
+    PagedCache,
+    Pages,
+    RecurrentState,
+    UnsupportedError,
+)
 from hotops._ops import sampling
-from hotops._transformers.fallback import UnsupportedError
 from hotops._transformers.families import NAMES, path_to_decoder
 from hotops._transformers.reading import read_decoder, read_projection
 

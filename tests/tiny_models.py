@@ -55,9 +55,12 @@ FAMILIES = {
 CACHE_KINDS = ["llama", "gemma3_text", "qwen3_5_moe_text"]
 
 
+def text_options(family, **changes):
+    return copy.deepcopy({**_TEXT, **FAMILIES[family], **changes})
+
+
 def text_config(family, **changes):
-    options = copy.deepcopy({**_TEXT, **FAMILIES[family], **changes})
-    return transformers.AutoConfig.for_model(family, **options)
+    return transformers.AutoConfig.for_model(family, **text_options(family, **changes))
 
 
 def randomised(model):
