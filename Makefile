@@ -29,7 +29,7 @@ CXX_FILES := $(shell find include src tests -name '*.h' -o -name '*.cpp' -o -nam
 INSTALLED := $(VENV)/.installed-$(shell echo '$(HOTOPS_CUDA_ARCHS)' | tr -cd 0-9)
 
 .PHONY: run install test test-long test-core test-sanitized test-sanitized-gpu test-emulated test-clang \
-	lint format clean
+	test-vllm lint format clean
 
 run: install
 	$(BIN)/hotops generate -- $(MODEL) "$$PROMPT"
@@ -76,6 +76,18 @@ test-emulated: install
 	$(WITH_ASAN) $(PYTEST) $(PYTEST_ARGS) --capture sys tests/ops tests/emulator tests/fitting \
 		--emulate lanes32 --emulate lanes64 -k 'not fp16'
 	$(WITH_ASAN) $(PYTEST) $(PYTEST_ARGS) --capture sys tests/ops --emulate sm90 -k 'not fp16 and not fp32'
+
+# vLLM pins its own torch, so it gets an environment of its own.
+VLLM = 0.25.1
+VLLM_ENV = build/vllm-$(VLLM)
+$(VLLM_ENV)/ready: tests/vllm_host/make_environment.sh
+	$< $(PYTHON) $(VLLM_ENV) $(VLLM)
+	touch $@
+
+test-vllm: install $(VLLM_ENV)/ready
+	$(BIN)/pip wheel --quiet --no-build-isolation --no-deps --wheel-dir $(VLLM_ENV)/wheel .
+	$(VLLM_ENV)/bin/pip install --quiet --no-deps --force-reinstall $(VLLM_ENV)/wheel/*.whl
+	OMP_WAIT_POLICY=PASSIVE $(VLLM_ENV)/bin/python -m pytest -n 2 --dist loadfile tests/vllm_host
 
 # clang 16 is the BI-V100's compiler, and 11.8 the newest CUDA that it knows.
 build/cuda-11.8: $(VENV)/.build-tools

@@ -113,10 +113,10 @@ def _unpatched(model: Any, steps: int, request: Request) -> dict[str, Any]:
 def _timed(model: Any, request: Request, steps: int) -> dict[str, Any]:
     if model.device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
-        seconds = seconds_per_step(model, request, steps)
+        seconds = seconds_per_step(partial(generate, model), request, steps)
         peak = torch.cuda.max_memory_allocated()
     else:
-        seconds = seconds_per_step(model, request, steps)
+        seconds = seconds_per_step(partial(generate, model), request, steps)
         peak = weight_bytes(model) + _cpu_peak_bytes(model, request)
     speed = request.tokens_per_step / seconds
     return {"tokens_per_s": speed, "step_us": seconds * 1e6, "peak_bytes": peak}

@@ -66,13 +66,23 @@ def find_model(
     layers: int | None = None,
 ) -> Any:
     """An unpatched model: one of `SHAPES`, perhaps cut to `layers`, or else a checkpoint."""
-    if shape := SHAPES.get(name.lower()):
-        cut = {"num_hidden_layers": layers} if layers else {}
-        return random_model(shape | cut, torch.device(device), dtype)
-    if layers:
-        raise ValueError(f"--layers cuts only the built-in shapes: {', '.join(SHAPES)}")
+    if config := shape_config(name, layers):
+        return random_model(config, torch.device(device), dtype)
     with loading(name, f"a built-in shape ({', '.join(SHAPES)}), a folder or a name on the Hub"):
         return load_checkpoint(name, torch.device(device), dtype)
+
+
+def shape_config(name: str, layers: int | None) -> Any:
+    """The config of one of `SHAPES`, or None for any other name."""
+    if (shape := SHAPES.get(name.lower())) is None:
+        if layers:
+            raise ValueError(f"--layers cuts only the built-in shapes: {', '.join(SHAPES)}")
+        return None
+    shape = shape | ({"num_hidden_layers": layers} if layers else {})
+    config = transformers.AutoConfig.for_model(**shape, bos_token_id=None, eos_token_id=None)
+    if set(getattr(config, "layer_types", ())) == {"linear_attention"}:
+        raise ValueError("--layers must be at least 4 here, to reach the first attention layer")
+    return config
 
 
 @contextmanager
@@ -89,21 +99,20 @@ def load_checkpoint(name: str, device: torch.device, dtype: torch.dtype | str) -
     return _auto_model.from_pretrained(name, dtype=dtype).to(device).eval()
 
 
-def random_model(shape: dict[str, Any], device: torch.device, dtype: torch.dtype) -> Any:
-    config = transformers.AutoConfig.for_model(**shape, bos_token_id=None, eos_token_id=None)
-    if set(getattr(config, "layer_types", ())) == {"linear_attention"}:
-        raise ValueError("--layers must be at least 4 here, to reach the first attention layer")
+def random_model(config: Any, device: torch.device, dtype: torch.dtype) -> Any:
     with torch.device("meta"):
         _require_room(weight_bytes(_auto_model.from_config(config, dtype=dtype)), device)
     torch.manual_seed(0)
     with device:
         model = _auto_model.from_config(config, dtype=dtype).eval()
     if not config.tie_word_embeddings:
-        # Unless a token outweighs what the layers add to it, all tokens go to the same experts.
-        torch.nn.init.normal_(
-            model.get_input_embeddings().weight, std=config.num_hidden_layers**0.5
-        )
+        torch.nn.init.normal_(model.get_input_embeddings().weight, std=embedding_spread(config))
     return model
+
+
+def embedding_spread(config: Any) -> float:
+    """Unless a token outweighs what the layers add to it, all tokens go to the same experts."""
+    return 0.02 if config.tie_word_embeddings else float(config.num_hidden_layers**0.5)
 
 
 def weight_bytes(model: torch.nn.Module) -> int:

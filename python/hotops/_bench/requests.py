@@ -2,10 +2,12 @@
 
 import re
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
+SAMPLING = {"temperature": 1.0, "top_k": 20, "top_p": 0.95}
 # Enough steps that the fast loop has recorded its graph and is replaying it.
 SHORT_OUTPUT = 8
 # Runs are repeated while they fit into this time, and the fastest counts.
@@ -43,12 +45,14 @@ def abbreviated(tokens: int) -> str:
     return f"{tokens // 1024}K" if tokens % 1024 == 0 else str(tokens)
 
 
+def random_prompts(request: Request, vocabulary: int) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(vocabulary, (request.batch, request.context), generator=generator)
+
+
 def generate(model: Any, request: Request, new_tokens: int) -> float:
     """Samples `new_tokens` after the request's random prompts. Returns the seconds it took."""
-    vocabulary = model.get_input_embeddings().num_embeddings
-    generator = torch.Generator().manual_seed(0)
-    prompts = torch.randint(vocabulary, (request.batch, request.context), generator=generator)
-    prompts = prompts.to(model.device)
+    prompts = random_prompts(request, model.get_input_embeddings().num_embeddings).to(model.device)
     mask = torch.ones_like(prompts)
     start = time.perf_counter()
     output = model.generate(
@@ -57,9 +61,7 @@ def generate(model: Any, request: Request, new_tokens: int) -> float:
         min_new_tokens=new_tokens,
         max_new_tokens=new_tokens,
         do_sample=True,
-        temperature=1.0,
-        top_k=20,
-        top_p=0.95,
+        **SAMPLING,
     )
     output[:, -1].cpu()  # waits for the device
     seconds = time.perf_counter() - start
@@ -68,13 +70,13 @@ def generate(model: Any, request: Request, new_tokens: int) -> float:
     return seconds
 
 
-def seconds_per_step(model: Any, request: Request, steps: int) -> float:
+def seconds_per_step(timed: Callable[[Request, int], float], request: Request, steps: int) -> float:
     """A prefill is the whole call for one token; decode is the difference of two output lengths."""
     short = request.shortest_output
     lengths = [short, short + steps] if request.phase == "decode" else [short]
     runs: list[list[float]] = []
     while len(runs) < _MAX_RUNS and sum(map(sum, runs)) < _BUDGET_SECONDS:
-        runs.append([generate(model, request, length) for length in lengths])
+        runs.append([timed(request, length) for length in lengths])
     fastest: list[float] = [min(seconds) for seconds in zip(*runs, strict=True)]
     if request.phase == "prefill":
         return fastest[0]

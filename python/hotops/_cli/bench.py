@@ -2,9 +2,10 @@
 
 import typer
 
-from hotops._cli import bench_model, bench_ops, bench_report
+from hotops._cli import bench_model, bench_ops, bench_report, bench_vllm
 
 app = typer.Typer(help="Time hotops beside its peers and the limits of this machine.")
 app.command("ops")(bench_ops.bench_ops)
 app.command("model")(bench_model.bench_model)
+app.command("vllm")(bench_vllm.bench_vllm)
 app.command("report")(bench_report.bench_report)

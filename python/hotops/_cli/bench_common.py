@@ -12,12 +12,40 @@ if TYPE_CHECKING:
     import torch
 
     from hotops._bench.machine import Ceilings
+    from hotops._bench.requests import Request
 
 REPORT_FORMAT = 1
 
 SmsOption = Annotated[
     int | None, typer.Option(min=1, help="Run on this many of the GPU's SMs, in a green context.")
 ]
+DEFAULT_MODELS = {"cuda": "qwen3.6-35b-a3b", "cpu": "smollm2-135m"}
+
+
+def _requests_option(phase: str) -> Any:
+    return typer.Option(metavar="BATCHxCONTEXT", help=f"A {phase} case, such as 16x1K. Repeatable.")
+
+
+ModelArgument = Annotated[
+    str | None,
+    typer.Argument(
+        help="A checkpoint, or a shape with random weights: "
+        "qwen3.6-35b-a3b (the default on a GPU), qwen3-30b-a3b or smollm2-135m (on the CPU)."
+    ),
+]
+DecodeOption = Annotated[list[str] | None, _requests_option("decode")]
+PrefillOption = Annotated[list[str] | None, _requests_option("prefill")]
+TokensOption = Annotated[
+    int | None, typer.Option(min=1, help="The difference between the two output lengths.")
+]
+LayersOption = Annotated[int | None, typer.Option(min=1, help="Give a shape this many layers.")]
+
+
+def parse_requests(decode: list[str] | None, prefill: list[str] | None) -> list["Request"]:
+    from hotops._bench.requests import Request
+
+    phases = {"decode": decode, "prefill": prefill}
+    return [Request.parse(phase, text) for phase, texts in phases.items() for text in texts or ()]
 
 
 def begin_report(
@@ -75,3 +103,12 @@ def outcome(result: dict[str, Any] | None, key: str) -> str:
     if result is None:
         return ""
     return "failed" if "error" in result else figure(result[key])
+
+
+def beside_hotops(row: dict[str, Any], peer: str) -> str:
+    """A peer's tokens/s, and how many times as fast hotops is."""
+    result = row["peers"].get(peer)
+    cell = outcome(result, "tokens_per_s")
+    if result is None or "error" in result or "error" in row:
+        return cell
+    return f"{cell} ({row['tokens_per_s'] / result['tokens_per_s']:.2f}x)"

@@ -6,10 +6,18 @@ from typing import Annotated, Any
 import typer
 
 from hotops._cli.bench_common import (
+    DEFAULT_MODELS,
+    DecodeOption,
+    LayersOption,
+    ModelArgument,
+    PrefillOption,
     SmsOption,
+    TokensOption,
     begin_report,
+    beside_hotops,
     finish_report,
     outcome,
+    parse_requests,
     peers_of,
     print_heading,
     share,
@@ -17,29 +25,13 @@ from hotops._cli.bench_common import (
 from hotops._cli.options import DeviceOption, DType, DTypeOption, find_device, require_transformers
 from hotops._cli.output import JsonFlag, figure, print_progress, print_table
 
-_DEFAULT_MODELS = {"cuda": "qwen3.6-35b-a3b", "cpu": "smollm2-135m"}
-
-
-def _requests_option(phase: str) -> Any:
-    return typer.Option(metavar="BATCHxCONTEXT", help=f"A {phase} case, such as 16x1K. Repeatable.")
-
 
 def bench_model(
-    model: Annotated[
-        str | None,
-        typer.Argument(
-            help="A checkpoint, or a shape with random weights: "
-            "qwen3.6-35b-a3b (the default on a GPU), qwen3-30b-a3b or smollm2-135m (on the CPU)."
-        ),
-    ] = None,
-    decode: Annotated[list[str] | None, _requests_option("decode")] = None,
-    prefill: Annotated[list[str] | None, _requests_option("prefill")] = None,
-    tokens: Annotated[
-        int | None, typer.Option(min=1, help="The difference between the two output lengths.")
-    ] = None,
-    layers: Annotated[
-        int | None, typer.Option(min=1, help="Give a shape this many layers.")
-    ] = None,
+    model: ModelArgument = None,
+    decode: DecodeOption = None,
+    prefill: PrefillOption = None,
+    tokens: TokensOption = None,
+    layers: LayersOption = None,
     breakdown: Annotated[
         bool, typer.Option("--breakdown", help="Show where a step's time goes.")
     ] = False,
@@ -55,10 +47,7 @@ def bench_model(
     as_json: JsonFlag = False,
 ) -> None:
     """Time a model's decode and prefill through model.generate."""
-    from hotops._bench.requests import Request
-
-    requests = [Request.parse("decode", text) for text in decode or ()]
-    requests += [Request.parse("prefill", text) for text in prefill or ()]
+    requests = parse_requests(decode, prefill)
     where = find_device(device)
     require_transformers()
 
@@ -67,7 +56,7 @@ def bench_model(
     from hotops._bench.models import find_model, weight_bytes
     from hotops._bench.peers import version_of
 
-    name = _DEFAULT_MODELS[where.type] if model is None else model
+    name = DEFAULT_MODELS[where.type] if model is None else model
     with confined(where, sms):
         loaded = find_model(name, where, dtype.in_torch(), layers)
         report, ceilings = begin_report("model", where, dtype.in_torch(), sms)
@@ -104,14 +93,8 @@ def print_report(report: dict[str, Any]) -> None:
 
 
 def _speeds(row: dict[str, Any], peers: list[str]) -> list[str]:
-    def peer_cell(result: dict[str, Any] | None) -> str:
-        cell = outcome(result, "tokens_per_s")
-        if result is None or "error" in result or "error" in row:
-            return cell
-        return f"{cell} ({row['tokens_per_s'] / result['tokens_per_s']:.2f}x)"
-
     cells = [row["name"], outcome(row, "tokens_per_s")]
-    cells += [peer_cell(row["peers"].get(peer)) for peer in peers]
+    cells += [beside_hotops(row, peer) for peer in peers]
     if "error" in row:
         return cells
     return [

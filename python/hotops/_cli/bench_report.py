@@ -16,6 +16,7 @@ from hotops._cli.plot import Comparison, draw
 # For each kind of report: the keys of a measurement and of its limit, and their unit.
 _KINDS = {
     "model": ("tokens_per_s", "limit_tokens_per_s", "tokens/s"),
+    "vllm": ("tokens_per_s", "limit_tokens_per_s", "tokens/s"),
     "ops": ("us", "limit_us", "µs"),
 }
 

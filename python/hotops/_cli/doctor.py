@@ -1,7 +1,10 @@
 """`hotops doctor`."""
 
+import importlib.util
 import os
 import platform
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -74,6 +77,12 @@ def _examine(report: dict[str, Any]) -> None:
         except RuntimeError as error:
             report["devices"][name] = {"error": str(error)}
 
+    if importlib.util.find_spec("vllm"):
+        from hotops._vllm import overview
+
+        with redirect_stdout(sys.stderr):  # where vLLM logs
+            report["vllm"] = overview()
+
 
 def _is_healthy(part: object) -> bool:
     if not isinstance(part, dict):
@@ -94,6 +103,9 @@ def _print_report(report: dict[str, Any]) -> None:
         print(f"\n{name}: {listed(device['hardware'])}\n")
         rows = ([op, *map(_kernels, phases.values())] for op, phases in device["ops"].items())
         print_table(["op", "kernels in decode", "kernels in prefill"], rows)
+    if vllm := report.get("vllm"):
+        print(f"\nvLLM {vllm['version']}, which is {'' if vllm['tested'] else 'not '}tested\n")
+        print_table(["part of a model", "runs on"], map(list, vllm["parts"].items()))
     if "no_gpu" in report:
         print(f"\nNo GPU: {report['no_gpu']}.")
 

@@ -1,0 +1,92 @@
+"""`hotops bench vllm`."""
+
+import json
+from importlib.util import find_spec
+from typing import Annotated, Any
+
+import typer
+
+from hotops._cli.bench_common import (
+    DEFAULT_MODELS,
+    DecodeOption,
+    LayersOption,
+    ModelArgument,
+    PrefillOption,
+    TokensOption,
+    begin_report,
+    beside_hotops,
+    finish_report,
+    outcome,
+    parse_requests,
+    print_heading,
+)
+from hotops._cli.options import DType, DTypeOption, find_device
+from hotops._cli.output import JsonFlag, listed, print_progress, print_table
+
+
+def _arguments_option(whose: str) -> Any:
+    return typer.Option(metavar="JSON", help=f"More arguments of vllm.LLM, for {whose}.")
+
+
+def bench_vllm(
+    model: ModelArgument = None,
+    decode: DecodeOption = None,
+    prefill: PrefillOption = None,
+    tokens: TokensOption = None,
+    layers: LayersOption = None,
+    engine: Annotated[str, _arguments_option("both engines")] = "{}",
+    baseline: Annotated[str, _arguments_option("vLLM alone")] = "{}",
+    dtype: DTypeOption = DType.BFLOAT16,
+    as_json: JsonFlag = False,
+) -> None:
+    """Time vLLM's decode, prefill and start, with hotops and alone."""
+    requests = parse_requests(decode, prefill)
+    options, baseline_options = _arguments("--engine", engine), _arguments("--baseline", baseline)
+    if find_spec("vllm") is None:
+        raise ImportError("this command needs vLLM: pip install vllm")
+
+    from hotops._bench import vllm_pair
+    from hotops._bench.model import DEFAULT_REQUESTS, DEFAULT_STEPS
+    from hotops._bench.peers import version_of
+
+    where = find_device(None)
+    name = DEFAULT_MODELS[where.type] if model is None else model
+    # On the CPU, vLLM would ask for nine tenths of the machine's memory.
+    memory = {"kv_cache_memory_bytes": 2 << 30} if where.type == "cpu" else {}
+    results = vllm_pair.bench_vllm(
+        name,
+        layers,
+        requests or DEFAULT_REQUESTS[where.type],
+        tokens or DEFAULT_STEPS[where.type],
+        {"dtype": dtype.value, **memory, **options},
+        baseline_options,
+        print_progress,
+    )
+    # Last, since this process then holds memory on the card.
+    report, _ = begin_report("vllm", where, dtype.in_torch(), None)
+    report["versions"]["vllm"] = version_of("vllm")
+    report |= {"model": name, "layers": layers, "engine": options, "baseline": baseline_options}
+    finish_report(report | results, as_json, print_report)
+
+
+def _arguments(flag: str, text: str) -> dict[str, Any]:
+    try:
+        arguments = json.loads(text)
+    except ValueError:
+        arguments = None
+    if not isinstance(arguments, dict):
+        raise ValueError(f"""{flag} is {text!r}, needs JSON such as {{"enforce_eager": true}}""")
+    return arguments
+
+
+def print_report(report: dict[str, Any]) -> None:
+    print_heading(report)
+    (_, ours), (peer, theirs) = report["engines"].items()
+    rows = [
+        [row["name"], outcome(row, "tokens_per_s"), beside_hotops(row, peer)]
+        for row in report["rows"]
+    ]
+    rows.append(["seconds to start", *(outcome(x, "start_seconds") for x in (ours, theirs))])
+    print_table(["tokens/s", "hotops", peer], rows, numeric=["hotops", peer])
+    if backends := theirs.get("backends"):
+        print(f"The back ends of {peer} {report['versions']['vllm']}: {listed(backends)}")

@@ -1,0 +1,169 @@
+"""The back ends of attention and the delta net.
+
+Their metadata is vLLM's own persistent buffers, handed on as they are. So building it launches
+nothing, and whatever is derived from it is part of the step's graph.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from vllm.v1.attention.backend import (
+    AttentionBackend,
+    AttentionCGSupport,
+    AttentionImpl,
+    AttentionMetadataBuilder,
+    MultipleOf,
+)
+
+from hotops._layers import Pages
+from hotops._ops.attention import flash_attn_with_block_tables
+from hotops._ops.cache import reshape_and_cache
+
+
+class Metadata(NamedTuple):
+    pages: Pages
+    cu_seqlens: Tensor
+    max_seqlen: int
+    is_decode: bool  # each row is a sequence
+    block_size: int
+
+
+class MetadataBuilder(AttentionMetadataBuilder):
+    _cudagraph_support = AttentionCGSupport.ALWAYS
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        graphs = self.vllm_config.compilation_config.cudagraph_mode
+        self._graphs_serve_any_batch = graphs.mixed_mode().has_full_cudagraphs()
+
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, **_: Any) -> Metadata:
+        common = common_attn_metadata
+        tokens = common.num_actual_tokens
+        longest = tokens if self._graphs_serve_any_batch else common.max_query_len
+        return Metadata(
+            Pages(common.slot_mapping, common.block_table_tensor, common.seq_lens),
+            common.query_start_loc,
+            longest,
+            longest == 1 and tokens == common.num_reqs,
+            self.kv_cache_spec.block_size,
+        )
+
+
+def keys_and_values(cache: Tensor) -> tuple[Tensor, Tensor]:
+    """Views of `[blocks, heads, block_size, 2 * D]`, in the ops' order of axes."""
+    keys, values = cache.transpose(1, 2).chunk(2, dim=-1)
+    return keys, values
+
+
+class PagedAttention(AttentionImpl):
+    """Attention alone, for a model that keeps vLLM's layers."""
+
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int,
+        alibi_slopes: list[float] | None,
+        sliding_window: int | None,
+        kv_cache_dtype: str,
+        logits_soft_cap: float | None = None,
+        attn_type: str = "decoder",
+        kv_sharing_target_layer_name: str | None = None,
+        sinks: Tensor | None = None,
+    ) -> None:
+        if attn_type != "decoder" or kv_cache_dtype != "auto":
+            raise NotImplementedError(
+                f"hotops has no {attn_type} attention over a cache of dtype {kv_cache_dtype}"
+            )
+        self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
+        self.scale, self.kv_cache_dtype = scale, kv_cache_dtype
+        self.logits_soft_cap = logits_soft_cap or 0.0
+        self._owns_cache = kv_sharing_target_layer_name is None
+        self._options: dict[str, Any] = {
+            "window_left": -1 if sliding_window is None else sliding_window - 1,
+            "alibi_slopes": alibi_slopes and torch.tensor(alibi_slopes, dtype=torch.float32),
+            "sinks": sinks,
+        }
+
+    def forward(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        attn_metadata: Metadata | None,
+        output: Tensor,
+        **_: Any,
+    ) -> Tensor:
+        if attn_metadata is None:  # vLLM is measuring memory, and has no cache yet
+            return output.zero_()
+        (slots, block_tables, seq_lens), cu_seqlens, max_seqlen, *_rest = attn_metadata
+        caches = keys_and_values(kv_cache)
+        if self._owns_cache:
+            reshape_and_cache(key[: len(slots)], value[: len(slots)], *caches, slots)
+        flash_attn_with_block_tables(
+            query,
+            *caches,
+            block_tables,
+            cu_seqlens,
+            seq_lens,
+            max_seqlen,
+            scale=self.scale,
+            softcap=self.logits_soft_cap,
+            out=output,
+            **self._options,
+        )
+        return output
+
+
+class PagedBackend(AttentionBackend):
+    supported_dtypes = (torch.bfloat16, torch.float16, torch.float32)
+    supported_kv_cache_dtypes = ("auto",)
+
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"
+
+    @staticmethod
+    def get_impl_cls() -> type:
+        return PagedAttention
+
+    @staticmethod
+    def get_builder_cls() -> type:
+        return MetadataBuilder
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(*_: Any) -> list[Any]:
+        return [MultipleOf(16)]  # what the sm90 tier's loads take
+
+    @staticmethod
+    def get_kv_cache_shape(
+        num_blocks: int, block_size: int, num_kv_heads: int, head_size: int, **_: Any
+    ) -> tuple[int, ...]:
+        """The shape that later versions of vLLM give every cache, without asking."""
+        return num_blocks, num_kv_heads, block_size, 2 * head_size
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_sliding_window(cls) -> bool:
+        return True
+
+
+class RecurrentBackend(AttentionBackend):
+    @staticmethod
+    def get_name() -> str:
+        return "GDN_ATTN"
+
+    @staticmethod
+    def get_builder_cls() -> type:
+        return MetadataBuilder
+
+    @classmethod
+    def is_ssm(cls) -> bool:
+        return True

@@ -1,0 +1,27 @@
+"""These tests need vLLM's CPU build; `make test-vllm` gives it an environment of its own."""
+
+import importlib.util
+import os
+
+import pytest
+
+collect_ignore_glob = [] if importlib.util.find_spec("vllm") else ["test_*.py"]
+
+os.environ |= {
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quick_start():
+    """Spares a subprocess for each architecture, and the compiler for vLLM's sampler."""
+    import torch
+    from vllm.model_executor.models import registry
+
+    with pytest.MonkeyPatch.context() as patch, torch.compiler.set_stance("force_eager"):
+        patch.setattr(registry, "_run_in_subprocess", lambda function: function())
+        yield

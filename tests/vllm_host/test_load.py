@@ -1,0 +1,55 @@
+"""Many requests on a cache too small for them."""
+
+import gc
+import random
+
+import psutil
+import pytest
+from vllm.v1.core.sched.scheduler import Scheduler
+
+from vllm_host.engines import HYBRID, assert_right, checkpoint, engine, greedy, prompts
+
+REQUESTS = 2000
+WAVE = 250
+
+
+def run_wave(llm, first):
+    """Returns the outputs that finished, and the requests that were cancelled in mid-answer."""
+    generator, core = random.Random(first), llm.llm_engine
+    # Half of them soon outgrow their last block of 32.
+    lengths = generator.choices([*range(1, 71), *[1, 28, 30, 32, 60, 62, 64] * 12], k=WAVE)
+    names = [str(first + number) for number in range(WAVE)]
+    for name, ids in zip(names, prompts(lengths, seed=first), strict=True):
+        core.add_request(name, {"prompt_token_ids": ids}, greedy(generator.randint(1, 14)))
+    doomed, cancelled, finished = set(generator.sample(names, WAVE // 10)), [], []
+    while core.has_unfinished_requests():
+        for output in core.step():
+            if output.finished:
+                finished.append(output)
+            elif output.request_id in doomed:
+                core.abort_request([output.request_id])
+                cancelled.append(output.request_id)
+    assert sorted([*cancelled, *(output.request_id for output in finished)]) == sorted(names)
+    return finished, cancelled
+
+
+@pytest.mark.parametrize(("family", "blocks"), [("qwen3_moe", 20), (HYBRID, 30)])
+def test_no_request_is_lost_or_gets_anothers_state(tmp_path, monkeypatch, family, blocks):
+    saved, preempted, cancelled, resident = checkpoint(tmp_path, family), [], [], []
+    preempt = Scheduler._preempt_request
+
+    def counted(scheduler, request, *arguments, **options):
+        preempted.append(request.request_id)
+        preempt(scheduler, request, *arguments, **options)
+
+    monkeypatch.setattr(Scheduler, "_preempt_request", counted)
+    with engine(saved, num_gpu_blocks_override=blocks, max_num_seqs=32) as llm:
+        for first in range(0, REQUESTS, WAVE):
+            finished, gone = run_wave(llm, first)
+            assert_right(saved, finished)
+            cancelled += gone
+            gc.collect()
+            resident.append(psutil.Process().memory_info().rss)
+    assert len(preempted) > 50
+    assert len(cancelled) > 100
+    assert max(resident[4:]) - max(resident[:4]) < 32 << 20
