@@ -6,9 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils import _pytree
 
 LIBRARY_FOLDER = Path(__file__).parent / "lib"
+
+# The loader would only name a missing symbol. torch's version compares as a version, not as text.
+if torch.__version__ < "2.10":
+    raise ImportError(
+        f"hotops needs torch 2.10 or later, not {torch.__version__}: pip install 'torch>=2.10'"
+    )
 
 try:
     torch.ops.load_library(str(LIBRARY_FOLDER / "libhotops_torch.so"))
@@ -37,7 +43,8 @@ def native_op(name: str) -> Callable[..., None]:
 
     def fake(*arguments: Any) -> None:
         # One meta tensor among real ones sends a call here; it must not pass for done.
-        devices = {str(x.device) for x in tree_leaves(arguments) if isinstance(x, torch.Tensor)}
+        leaves = _pytree.tree_leaves(arguments)
+        devices = {str(x.device) for x in leaves if isinstance(x, torch.Tensor)}
         if len(devices) > 1:
             raise ValueError(f"{name}: tensors are on {sorted(devices)}, need one device")
 

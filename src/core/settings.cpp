@@ -8,6 +8,10 @@
 #include "core/text.h"
 #include "hotops/error.h"
 
+#ifndef HOTOPS_GPU_BUILD
+#define HOTOPS_GPU_BUILD "the CPU"
+#endif
+
 namespace hotops {
 namespace {
 
@@ -62,6 +66,16 @@ Hardware within(Hardware profile, const Hardware& card) {
   return profile;
 }
 
+// A driver that is too old and a card without code both show here, at the card's first use.
+Hardware describe_card(Device device) {
+  GpuBackend& backend = gpu_backend();
+  try {
+    return backend.describe(device);
+  } catch (const DeviceError& error) {
+    throw DeviceError(text(error.what(), " (this build is for " HOTOPS_GPU_BUILD ")"));
+  }
+}
+
 }  // namespace
 
 Settings::Settings()
@@ -90,14 +104,14 @@ Hardware Settings::capped(Hardware card) const {
 const Card& Settings::card(Device device) const {
   const std::lock_guard lock(mutex_);
   if (const auto known = cards_.find(device.gpu); known != cards_.end()) return known->second;
-  const Hardware real = gpu_backend().describe(device);
+  const Hardware real = describe_card(device);
   Card card{capped(real)};
   card.winners = TunedTable(tuning_folder_, real.name, card.hardware).read_or_warn();
   return cards_[device.gpu] = std::move(card);
 }
 
 TunedTable Settings::tuned_table(Device device) const {
-  const Hardware real = gpu_backend().describe(device);
+  const Hardware real = describe_card(device);
   return {tuning_folder_, real.name, capped(real)};
 }
 

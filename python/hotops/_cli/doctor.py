@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from hotops import __version__
-from hotops._cli.options import gpu_names
+from hotops._cli.options import gpu_names, why_no_gpu
 from hotops._cli.output import JsonFlag, listed, print_json, print_progress, print_table
 
 
@@ -62,8 +62,7 @@ def _examine(report: dict[str, Any]) -> None:
     report["versions"]["torch"] = str(torch.__version__)
     gpus = gpu_names()
     if not gpus:
-        has_cuda = torch.backends.cuda.is_built()
-        report["no_gpu"] = "torch finds no card or no driver" if has_cuda else "torch lacks CUDA"
+        report["no_gpu"] = why_no_gpu()
 
     from hotops import _control
     from hotops._bench.probes import probe_ops

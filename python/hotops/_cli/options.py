@@ -44,6 +44,18 @@ def gpu_names() -> list[str]:
     return [f"cuda:{ordinal}" for ordinal in range(count)]
 
 
+def why_no_gpu() -> str:
+    """Why torch finds no GPU, and what to do about it."""
+    import torch
+
+    if torch.version.cuda is None:
+        return "this torch lacks CUDA; install a build of torch that has it"
+    return (
+        "torch finds no card or no driver; check that nvidia-smi lists the card, "
+        f"and install a driver for CUDA {torch.version.cuda} or later"
+    )
+
+
 def find_device(name: str | None) -> "torch.device":
     """The device that --device names, once hotops is known to run on it."""
     import torch
@@ -54,6 +66,8 @@ def find_device(name: str | None) -> "torch.device":
     if name is None:
         name = "cuda" if len(known) > 1 else "cpu"
     if (full_name := "cuda:0" if name == "cuda" else name) not in known:
+        if name.startswith("cuda") and len(known) == 1:
+            raise ValueError(f"--device is {name!r}, but {why_no_gpu()}")
         raise ValueError(f"--device is {name!r}, but torch finds only {', '.join(known)}")
     try:
         _control.hardware(full_name)
