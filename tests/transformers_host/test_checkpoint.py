@@ -1,14 +1,18 @@
 """A real checkpoint."""
 
 import copy
+import re
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from tiny_models import logits_in_pieces
 
 import hotops
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="module")
@@ -30,6 +34,34 @@ def test_logits_are_as_near_to_float32_as_the_unpatched_models(checkpoint):
     own_error = (model(**inputs).logits - exact).norm()
     assert hotops.patch(model).skipped == {}
     assert (model(**inputs).logits - exact).norm() <= 2 * own_error
+
+
+def test_perplexity_is_float32s(checkpoint):
+    """Over a prompt and then single tokens, so that the kernels of both count."""
+    model, tokenizer, _ = checkpoint
+    text = " ".join((ROOT / "LICENSE").read_text().split())
+    inputs = tokenizer(text, truncation=True, max_length=256, return_tensors="pt")
+
+    def perplexity(model, pieces):
+        logits, _ = logits_in_pieces(model, inputs, pieces)
+        return torch.nn.functional.cross_entropy(logits[:-1], inputs["input_ids"][0, 1:]).exp()
+
+    hotops.unpatch(model)
+    exact = perplexity(copy.deepcopy(model).float(), [256])
+    assert hotops.patch(model).skipped == {}
+    error = abs(perplexity(model, [192] + [1] * 64) - exact)
+    hotops.unpatch(model)
+    assert error <= 0.005 * exact or error <= abs(perplexity(model, [256]) - exact)
+
+
+@pytest.mark.usefixtures("checkpoint")
+def test_the_manuals_example():
+    manual = (ROOT / "docs/transformers.md").read_text(encoding="utf-8")
+    example = re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1]
+    names = {}
+    exec(example.replace("(...)", "(max_new_tokens=3)"), names)
+    assert f"report.replaced  # {names['report'].replaced}" in example
+    assert f"report.skipped  # {names['report'].skipped}" in example
 
 
 @pytest.mark.parametrize(
