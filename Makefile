@@ -3,6 +3,7 @@ VENV = .venv
 MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT = What is the capital of France?
 CLANG = clang++-16
+LARGEST_WHEEL = 30000000
 PYTEST_ARGS = -n auto --maxprocesses 8
 
 # The prompt reaches the program as it was typed, through the environment.
@@ -24,12 +25,12 @@ WITH_ASAN = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-
 
 SOURCES := CMakeLists.txt pyproject.toml \
 	$(shell find cmake include src python -name __pycache__ -prune -o -print)
-CXX_FILES := $(shell find include src tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+CXX_FILES := $(shell find examples include src tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 # The name changes with the architectures, so that asking for others rebuilds.
 INSTALLED := $(VENV)/.installed-$(shell echo '$(HOTOPS_CUDA_ARCHS)' | tr -cd 0-9)
 
 .PHONY: run install test test-long test-core test-sanitized test-sanitized-gpu test-emulated test-clang \
-	test-vllm lint format clean
+	test-vllm dist test-wheel test-installs lint format clean
 
 run: install
 	$(BIN)/hotops generate -- $(MODEL) "$$PROMPT"
@@ -57,10 +58,38 @@ test: install
 test-long: install
 	$(PYTEST) $(PYTEST_ARGS) -m hypothesis --hypothesis-profile long
 
+# The tests and the example see only the installed package, which is moved first.
 test-core: install
-	cmake -S tests/core -B build/core -G Ninja
-	cmake --build build/core
-	ctest --test-dir build/core --output-on-failure --no-tests=error
+	rm -rf build/package build/package-moved
+	cmake -S . -B build/library -G Ninja -DCMAKE_DISABLE_FIND_PACKAGE_Python=ON --no-warn-unused-cli
+	cmake --build build/library
+	cmake --install build/library --prefix build/package > /dev/null
+	mv build/package build/package-moved
+	cmake -S tests/core -B build/package-tests -G Ninja -DCMAKE_PREFIX_PATH=$(abspath build/package-moved)
+	cmake --build build/package-tests
+	ctest --test-dir build/package-tests --output-on-failure --no-tests=error
+
+# auditwheel tags the wheel with the oldest system that has the symbols it uses.
+dist: install
+	rm -rf dist build/untagged
+	HOTOPS_CUDA_ARCHS="$${HOTOPS_CUDA_ARCHS:-80;90}" \
+		$(BIN)/python -m build --no-isolation --skip-dependency-check --sdist --wheel --outdir build/untagged
+	auditwheel repair --exclude libtorch_cpu.so --only-plat --wheel-dir dist build/untagged/*.whl
+	mv build/untagged/*.tar.gz dist
+	@test "$$(stat --format %s dist/*.whl)" -le $(LARGEST_WHEEL) || \
+		{ echo "The wheel has over $(LARGEST_WHEEL) bytes."; exit 1; }
+
+# Beside this environment's torch and transformers, so nothing is downloaded or compiled.
+test-wheel: dist
+	tests/packages/install_and_ask.sh $(BIN)/python $(MODEL) --no-deps dist/*.whl
+
+# As a stranger would: each with its own dependencies, and the builds in isolation. git gives HEAD.
+test-installs: dist
+	$(PYTHON) -m venv --clear build/bare
+	for url in file://$(CURDIR)/$$(ls dist/*.whl) file://$(CURDIR)/$$(ls dist/*.tar.gz) git+file://$(CURDIR); do \
+		env -u CUTLASS_DIR tests/packages/install_and_ask.sh build/bare/bin/python $(MODEL) \
+			"hotops[transformers] @ $$url" || exit; \
+	done
 
 test-sanitized: install
 	HOTOPS_CUDA_ARCHS=none $(INSTALL) --quiet --no-deps --upgrade --target build/sanitized/site . \
@@ -120,7 +149,7 @@ lint: install
 		if not re.search("ISA=(baseline|avx512)|[.]cu ", unit["command"])], sys.stdout)' \
 		< build/wheel/compile_commands.json > build/tidy/compile_commands.json
 	run-clang-tidy -quiet -p build/tidy
-	clang-tidy --quiet tests/core/*.cpp -- -std=c++17 -Iinclude
+	clang-tidy --quiet examples/cpp/*.cpp tests/core/*.cpp -- -std=c++17 -Iinclude
 
 format: install
 	$(BIN)/ruff check --fix-only

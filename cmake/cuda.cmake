@@ -26,6 +26,11 @@ add_library(hotops_cuda SHARED)
 target_link_libraries(hotops_cuda PRIVATE hotops hotops_internal)
 install_in_package(hotops_cuda)
 
+# For the error that a driver or a card gets when it cannot run this library.
+list(JOIN archs ", " arch_names)
+set_property(SOURCE src/core/settings.cpp PROPERTY COMPILE_DEFINITIONS
+  "HOTOPS_GPU_BUILD=\"CUDA ${CMAKE_CUDA_COMPILER_TOOLKIT_VERSION} and architectures ${arch_names}\"")
+
 # Machine code for each of the architectures, and PTX of the oldest for all other cards.
 function(add_tier tier sources archs)
   if(NOT archs OR NOT sources)
@@ -58,9 +63,11 @@ add_tier(portable "${portable_sources}" "${archs}")
 add_tier(sm80 "${sm80_sources}" "${sm80_archs}")
 if(90 IN_LIST archs AND sm90_sources)
   # Only the headers of the nvidia-cutlass package are used, and none of its Python.
-  find_package(Python REQUIRED COMPONENTS Interpreter)
-  execute_process(COMMAND ${Python_EXECUTABLE} -c "import sys; print(*sys.path, sep=';', end='')"
-                  OUTPUT_VARIABLE python_path COMMAND_ERROR_IS_FATAL ANY)
+  find_package(Python QUIET COMPONENTS Interpreter)
+  if(Python_FOUND)
+    execute_process(COMMAND ${Python_EXECUTABLE} -c "import sys; print(*sys.path, sep=';', end='')"
+                    OUTPUT_VARIABLE python_path COMMAND_ERROR_IS_FATAL ANY)
+  endif()
   find_path(CUTLASS_INCLUDE_DIR cute/config.hpp HINTS ENV CUTLASS_DIR ${python_path}
             PATH_SUFFIXES cutlass_library/source/include include NO_CACHE)
   if(NOT CUTLASS_INCLUDE_DIR)

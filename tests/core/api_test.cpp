@@ -12,10 +12,12 @@
 namespace hotops {
 namespace {
 
+using testing::AllOf;
 using testing::Each;
 using testing::ElementsAre;
 using testing::FloatNear;
 using testing::HasSubstr;
+using testing::Not;
 using testing::ThrowsMessage;
 
 constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
@@ -106,6 +108,17 @@ TEST_F(Api, RefusesABlockPastTheEnd) {
   const auto call = [&] { copy_blocks(workspace, view(cache, {2, 1, 1, 1}), view(pairs, {2, 2})); };
   EXPECT_THAT(call, ThrowsMessage<IndexError>(HasSubstr("pairs holds 2")));
   EXPECT_THAT(cache, ElementsAre(1, 2));
+}
+
+// Only the GPU library knows of drivers, so that advice also shows that the core found it.
+TEST(Gpu, ThatCannotBeUsedGetsOneLineOfAdvice) {
+#ifdef HAS_GPU_LIBRARY
+  const auto advice = AllOf(HasSubstr("install a driver"), HasSubstr("this build is for CUDA 1"));
+#else
+  const auto advice = HasSubstr("reinstall it with nvcc");
+#endif
+  EXPECT_THAT([] { gpu_hardware(Device::cuda()); },
+              ThrowsMessage<DeviceError>(AllOf(advice, Not(HasSubstr("\n")))));
 }
 
 }  // namespace
