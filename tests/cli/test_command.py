@@ -66,6 +66,9 @@ def test_version(command):
         ("bench model ./missing", "smollm2-135m"),
         ("bench model ./missing --layers 2", "--layers"),
         ("bench model qwen3.6-35b-a3b --layers 3", "at least 4"),
+        ("bench vllm --engine enforce_eager", "--engine"),
+        ("bench vllm --baseline []", "--baseline"),
+        ("bench vllm --decode 1x", "BATCHxCONTEXT"),
     ],
 )
 def test_a_mistake_gets_one_line_and_status_2(command, arguments, cause):
