@@ -4,7 +4,7 @@ from torch import bfloat16, float32
 from harness import calls, check
 
 large = pytest.mark.large
-ROWS = [1, 2, 3, 8, 9, 16, 17, 33, 64, 65, pytest.param(300, marks=large)]
+ROWS = [1, 2, 3, 8, 9, 12, 13, 16, 17, 24, 25, 33, 64, 65, pytest.param(300, marks=large)]
 
 
 @pytest.mark.parametrize("rows", ROWS)

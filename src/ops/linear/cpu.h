@@ -35,10 +35,14 @@ struct Product {
   }
 };
 
-// Up to here a product is bound by reading its weights, and a panel would be mostly padding.
-constexpr int kFewRows = kPanelWidth * 3 / 4;
+constexpr int kFewRows = 24;
 
-// The first takes groups of 1 to kFewRows rows, the second larger ones.
+// Such a product is bound by reading its weights, or over a quarter of its panels would be padding.
+inline bool are_few(int64_t rows) {
+  return rows <= kFewRows && 4 * rows <= 3 * round_up(rows, kPanelWidth);
+}
+
+// The first takes groups of 1 to kFewRows rows, the second any others.
 void multiply_few_rows(Call& call, const Product& product, const std::vector<RowGroup>& groups);
 void multiply_many_rows(Call& call, const Product& product, const std::vector<RowGroup>& groups);
 

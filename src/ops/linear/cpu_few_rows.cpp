@@ -15,6 +15,9 @@ void multiply_columns(const Product& p, const RowGroup& group, int64_t begin, in
   const T* inputs[kFewRows];
   for (int r = 0; r < rows; ++r) inputs[r] = p.input<T>(group.first_row + r);
 
+  // Only a weight row's first tile waits for memory, so the others fetch all of the next row.
+  const int64_t lead = rows > kDotRows ? p.depth : kPrefetchBytes / int64_t{sizeof(T)};
+
   // If gated, the last two streams are the up rows of the first two.
   const int runs = p.gated() ? kDotColumns / 2 : kDotColumns;
   const int64_t run_length = ceil_div(end - begin, runs);
@@ -28,7 +31,7 @@ void multiply_columns(const Product& p, const RowGroup& group, int64_t begin, in
       for (int c = 0; c < kDotColumns; ++c) {
         const int64_t column = lesser(first + i + (c < runs ? c : c - runs) * run_length, end - 1);
         weights[c] = group.weights.row<T>(c < runs ? column : p.columns + column);
-        ahead[c] = weights[c] + kPrefetchBytes / sizeof(T);
+        ahead[c] = weights[c] + lead;
       }
       for_each_row_tile(0, rows, [&](int row, auto count) {
         dot_tile<count>(inputs + row, weights, ahead, p.depth, [&](int r, Floats totals) {

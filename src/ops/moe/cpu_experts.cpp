@@ -13,7 +13,7 @@ void run_group_gemm(Call& call, const GroupGemmProblem& p) {
   for (int64_t expert = 0, first_row = 0; expert < p.experts; ++expert) {
     const int64_t rows = p.expert_sizes.integer(expert);
     if (rows == 0) continue;
-    RowGroup& group = (rows <= kFewRows ? few : many).emplace_back(RowGroup{first_row, rows});
+    RowGroup& group = (are_few(rows) ? few : many).emplace_back(RowGroup{first_row, rows});
     const char* weights = static_cast<const char*>(p.weights.data) + expert * expert_bytes;
     group.weights.parts[0] = {weights, nullptr, p.weights.stride[1], 0};
     first_row += rows;
