@@ -64,6 +64,36 @@ void advance(PanelRow* state, int panel, int key_size, Token* tokens, int count)
   }
 }
 
+// One token is not worth two transposes: rows whose key axis is dense are updated where they lie.
+void advance_in_place(const DeltaRuleProblem& p, float* state, Token& token) {
+  constexpr int kRowsAhead = 4;
+  auto* const values = reinterpret_cast<float*>(token.values);
+  const float decay = token.decay;
+  for (int j = 0; j < p.value_size; ++j) {
+    float* const row = state + j * p.state.stride[2];
+    prefetch(row + kRowsAhead * p.state.stride[2], p.key_size);
+    Floats recalled = {}, out = {};
+    for_each_vector(p.key_size, [&](int64_t i, auto count) {
+      recalled += load(row + i, count) * load(token.k + i);
+    });
+    const float correction = token.rate * (values[j] - decay * sum_of(recalled));
+    for_each_vector(p.key_size, [&](int64_t i, auto count) {
+      const Floats updated = load(row + i, count) * decay + correction * load(token.k + i);
+      store(row + i, updated, count);
+      out += updated * load(token.q + i);
+    });
+    values[j] = sum_of(out);
+  }
+}
+
+template <class T>
+void write_result(const DeltaRuleProblem& p, int64_t t, int head, const Token& token) {
+  const auto* results = reinterpret_cast<const float*>(token.values);
+  T* out = p.out.at<T>(t, head);
+  for_each_vector(p.value_size,
+                  [=](int64_t i, auto count) { store(out + i, load(results + i), count); });
+}
+
 // One head's state, between where it is stored and a worker's panels.
 class HeldState {
  public:
@@ -146,21 +176,21 @@ void run_head(const DeltaRuleProblem& p, int64_t sequence, int head, PanelRow* m
     for (int64_t t = begin; t < end; ++t) std::fill_n(p.out.at<T>(t, head), p.value_size, T{});
     return;
   }
+  Token tokens[kChunkTokens];
+  if (end - begin == 1 && p.state.stride[3] == 1 && p.sequences.resumes(sequence)) {
+    prepare<T>(p, begin, head, tokens[0]);
+    advance_in_place(p, p.state.at<float>(slot, head), tokens[0]);
+    return write_result<T>(p, begin, head, tokens[0]);
+  }
   const HeldState state(p, slot, head, memory);
   p.sequences.resumes(sequence) ? state.read() : state.clear();
-  Token tokens[kChunkTokens];
   for (int64_t first = begin; first < end; first += kChunkTokens) {
     const auto count = static_cast<int>(lesser(end - first, kChunkTokens));
     for (int t = 0; t < count; ++t) prepare<T>(p, first + t, head, tokens[t]);
     for (int panel = 0; panel < HeldState::panels(p); ++panel) {
       advance(state.panel(panel), panel, p.key_size, tokens, count);
     }
-    for (int t = 0; t < count; ++t) {
-      const auto* results = reinterpret_cast<const float*>(tokens[t].values);
-      T* out = p.out.at<T>(first + t, head);
-      for_each_vector(p.value_size,
-                      [=](int64_t i, auto lanes) { store(out + i, load(results + i), lanes); });
-    }
+    for (int t = 0; t < count; ++t) write_result<T>(p, first + t, head, tokens[t]);
   }
   state.write();
 }
