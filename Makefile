@@ -113,10 +113,12 @@ $(VLLM_ENV)/ready: tests/vllm_host/make_environment.sh
 	$< $(PYTHON) $(VLLM_ENV) $(VLLM)
 	touch $@
 
+# Without bytecode, each of vLLM's many processes would compile all that it imports.
 test-vllm: install $(VLLM_ENV)/ready
 	$(BIN)/pip wheel --quiet --no-build-isolation --no-deps --wheel-dir $(VLLM_ENV)/wheel .
 	$(VLLM_ENV)/bin/pip install --quiet --no-deps --force-reinstall $(VLLM_ENV)/wheel/*.whl
-	OMP_WAIT_POLICY=PASSIVE $(VLLM_ENV)/bin/python -m pytest -n 2 --dist loadfile tests/vllm_host
+	PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=PASSIVE \
+		$(VLLM_ENV)/bin/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder tests/vllm_host
 
 # clang 16 is the BI-V100's compiler, and 11.8 the newest CUDA that it knows.
 build/cuda-11.8: $(VENV)/.build-tools

@@ -58,6 +58,7 @@ def test_a_layer_with_a_weight_that_hotops_does_not_know(llama, monkeypatch):
 
 
 def test_speculative_decoding(llama):
+    """The last engine of its process: vLLM 0.32 starts none once numba is imported."""
     ngrams = dict(method="ngram", num_speculative_tokens=2, prompt_lookup_max=3)
     assert_left_to_vllm(llama, "speculative decoding", speculative_config=ngrams)
 

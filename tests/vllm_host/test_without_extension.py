@@ -81,5 +81,5 @@ def test_an_op_that_hotops_lacks_raises_by_name():
     x = torch.zeros(1, 8)
     with pytest.raises(NotImplementedError, match="hotops has no gelu_new"):
         torch.ops._C.gelu_new(x, x)
-    with pytest.raises(AttributeError, match="permute_cols"):
-        _custom_ops.permute_cols(x, x)
+    with pytest.raises(AttributeError, match="meta_size"):
+        _custom_ops.meta_size()
