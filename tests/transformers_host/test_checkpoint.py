@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from tiny_models import logits_in_pieces
 
 import hotops
+from tiny_models import logits_in_pieces
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT = Path(__file__).parents[2]

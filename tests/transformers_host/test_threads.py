@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+
 from tiny_models import CACHE_KINDS, build, patched, prompts
 
 
