@@ -9,7 +9,7 @@
 namespace hotops {
 
 // Each level may use all that the ones before it do.
-enum class CpuIsa : uint8_t { baseline, avx2, avx512 };
+enum class CpuIsa : uint8_t { baseline, avx2, avx512, avx512_bf16 };
 enum class GpuTier : uint8_t { portable, sm80, sm90 };
 
 const char* name_of(CpuIsa isa);

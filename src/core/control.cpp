@@ -9,8 +9,8 @@
 namespace hotops {
 namespace {
 
-template <class Target>
-Json filled(const std::array<KernelSlots::Function, 3>& slots) {
+template <class Target, class Slots>
+Json filled(const Slots& slots) {
   std::vector<const char*> targets;
   for (size_t level = 0; level < slots.size(); ++level) {
     if (slots[level] != nullptr) targets.push_back(name_of(static_cast<Target>(level)));

@@ -15,7 +15,7 @@ struct KernelSlots {
   using Function = void (*)();
 
   const char* name;
-  std::array<Function, 3> cpu{};  // by CpuIsa
+  std::array<Function, 4> cpu{};  // by CpuIsa
   std::array<Function, 3> gpu{};  // by GpuTier
 };
 

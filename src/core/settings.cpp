@@ -44,9 +44,10 @@ std::string tuning_folder() {
 CpuIsa best_cpu_isa() {
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    const bool wide = __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw") &&
-                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-    return wide ? CpuIsa::avx512 : CpuIsa::avx2;
+    const bool wide = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512vl");
+    if (!wide) return CpuIsa::avx2;
+    return __builtin_cpu_supports("avx512bf16") ? CpuIsa::avx512_bf16 : CpuIsa::avx512;
   }
 #endif
   return CpuIsa::baseline;
@@ -79,7 +80,7 @@ Hardware describe_card(Device device) {
 }  // namespace
 
 Settings::Settings()
-    : cpu_isa_(std::min(best_cpu_isa(), cap("HOTOPS_CPU_ISA", CpuIsa::avx512))),
+    : cpu_isa_(std::min(best_cpu_isa(), cap("HOTOPS_CPU_ISA", CpuIsa::avx512_bf16))),
       tier_cap_(cap("HOTOPS_GPU_TIER", GpuTier::sm90)),
       debug_(variable("HOTOPS_DEBUG") == "1"),
       tuning_folder_(tuning_folder()) {
@@ -116,7 +117,7 @@ TunedTable Settings::tuned_table(Device device) const {
 }
 
 const char* name_of(CpuIsa isa) {
-  constexpr const char* kNames[] = {"baseline", "avx2", "avx512"};
+  constexpr const char* kNames[] = {"baseline", "avx2", "avx512", "avx512_bf16"};
   return kNames[static_cast<int>(isa)];
 }
 

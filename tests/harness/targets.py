@@ -7,6 +7,7 @@ import torch
 from hotops import _control
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+INSTRUCTION_SETS = ["avx512_bf16", "avx512", "avx2", "baseline"]
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ def levels_from(best, levels):
 
 
 def available_targets():
-    isas = levels_from(_control.hardware("cpu")["isa"], ["avx512", "avx2", "baseline"])
+    isas = levels_from(_control.hardware("cpu")["isa"], INSTRUCTION_SETS)
     targets = [Target("cpu", isa, is_gpu=False) for isa in isas]
     if "cuda" in DEVICES:
         tiers = levels_from(_control.hardware("cuda")["tier"], ["sm90", "sm80", "portable"])

@@ -40,7 +40,7 @@ bool goes_to_blas(const Call& call, const LinearShape& shape) {
   // In a ragged last tile oneDNN reads on into the next row, whose NaN would then reach this one.
   constexpr int kTileDepth = 32;
   return shape.dtype == DType::bfloat16 && shape.depth % kTileDepth == 0 &&
-         call.cpu_isa() == CpuIsa::avx512 && has_matrix_unit();
+         call.cpu_isa() == CpuIsa::avx512_bf16 && has_matrix_unit();
 }
 
 void run_on_blas(Call& call, const LinearShape& shape, const Tensor& out, const Tensor& x,
