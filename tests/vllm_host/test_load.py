@@ -1,5 +1,6 @@
 """Many requests on a cache too small for them."""
 
+import ctypes
 import gc
 import random
 
@@ -11,6 +12,12 @@ from vllm_host.engines import HYBRID, assert_right, checkpoint, engine, greedy, 
 
 REQUESTS = 2000
 WAVE = 250
+
+
+def bytes_in_use():
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # The free memory that malloc keeps varies by tens of MB.
+    return psutil.Process().memory_info().rss
 
 
 def run_wave(llm, first):
@@ -48,8 +55,7 @@ def test_no_request_is_lost_or_gets_anothers_state(tmp_path, monkeypatch, family
             finished, gone = run_wave(llm, first)
             assert_right(saved, finished)
             cancelled += gone
-            gc.collect()
-            resident.append(psutil.Process().memory_info().rss)
+            resident.append(bytes_in_use())
     assert len(preempted) > 50
     assert len(cancelled) > 100
-    assert max(resident[4:]) - max(resident[:4]) < 32 << 20
+    assert max(resident[4:]) - max(resident[:4]) < 8 << 20
