@@ -30,7 +30,7 @@ CXX_FILES := $(shell find examples include src tests -name '*.h' -o -name '*.cpp
 INSTALLED := $(VENV)/.installed-$(shell echo '$(HOTOPS_CUDA_ARCHS)' | tr -cd 0-9)
 
 .PHONY: run install test test-long test-core test-sanitized test-sanitized-gpu test-emulated test-clang \
-	test-vllm dist test-wheel test-installs lint format clean
+	install-vllm test-vllm dist test-wheel test-installs lint lint-python lint-cxx format clean
 
 run: install
 	$(BIN)/hotops generate -- $(MODEL) "$$PROMPT"
@@ -113,8 +113,10 @@ $(VLLM_ENV)/ready: tests/vllm_host/make_environment.sh
 	$< $(PYTHON) $(VLLM_ENV) $(VLLM)
 	touch $@
 
+install-vllm: $(VLLM_ENV)/ready
+
 # Without bytecode, each of vLLM's many processes would compile all that it imports.
-test-vllm: install $(VLLM_ENV)/ready
+test-vllm: install install-vllm
 	$(BIN)/pip wheel --quiet --no-build-isolation --no-deps --wheel-dir $(VLLM_ENV)/wheel .
 	$(VLLM_ENV)/bin/pip install --quiet --no-deps --force-reinstall $(VLLM_ENV)/wheel/*.whl
 	PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=PASSIVE \
@@ -140,11 +142,15 @@ test-sanitized-gpu: install
 			$(BIN)/python -m pytest $(PYTEST_ARGS) tests/ops -m 'not large' -k 'cuda- and not fp16' || exit; \
 	done
 
-# clang-tidy reads each CPU kernel for one instruction set, and cannot parse current CUDA.
-lint: install
+lint: lint-python lint-cxx
+
+lint-python: install
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
+
+# clang-tidy reads each CPU kernel for one instruction set, and cannot parse current CUDA.
+lint-cxx: install
 	clang-format --dry-run --Werror $(CXX_FILES)
 	mkdir -p build/tidy
 	$(BIN)/python -c 'import json, re, sys; json.dump([unit for unit in json.load(sys.stdin) \
