@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(hotops VERSION 0.1.0 LANGUAGES CXX)
 
 option(HOTOPS_TORCH "Build the torch binding" OFF)
+option(HOTOPS_AVX512 "Build the AVX-512 kernels" ON)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_EXTENSIONS OFF)

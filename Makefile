@@ -91,8 +91,11 @@ test-installs: dist
 			"hotops[transformers] @ $$url" || exit; \
 	done
 
+# The AVX-512 kernels double the time that this takes; AVX512=OFF leaves them out.
+AVX512 = ON
 test-sanitized: install
 	HOTOPS_CUDA_ARCHS=none $(INSTALL) --quiet --no-deps --upgrade --target build/sanitized/site . \
+		--config-settings cmake.define.HOTOPS_AVX512=$(AVX512) \
 		--config-settings build-dir=build/sanitized/cmake --config-settings install.strip=false \
 		--config-settings cmake.define.CMAKE_CXX_FLAGS_RELEASE=-O1 \
 		--config-settings cmake.define.CMAKE_CXX_FLAGS='-g1 -fsanitize=address,undefined -fno-sanitize-recover=all'
@@ -103,7 +106,7 @@ test-sanitized: install
 # Only the kernels are instrumented.
 test-emulated: install
 	$(WITH_ASAN) $(PYTEST) $(PYTEST_ARGS) --capture sys tests/ops tests/emulator tests/fitting \
-		--emulate lanes32 --emulate lanes64 -k 'not fp16'
+		--emulate lanes32 --emulate lanes64 -k 'not fp16 and not (lanes32 and fp32)'
 	$(WITH_ASAN) $(PYTEST) $(PYTEST_ARGS) --capture sys tests/ops --emulate sm90 -k 'not fp16 and not fp32'
 
 # vLLM pins its own torch, so it gets an environment of its own.

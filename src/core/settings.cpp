@@ -44,10 +44,13 @@ std::string tuning_folder() {
 CpuIsa best_cpu_isa() {
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    const bool wide = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                      __builtin_cpu_supports("avx512vl");
-    if (!wide) return CpuIsa::avx2;
-    return __builtin_cpu_supports("avx512bf16") ? CpuIsa::avx512_bf16 : CpuIsa::avx512;
+#ifndef HOTOPS_WITHOUT_AVX512
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512vl")) {
+      return __builtin_cpu_supports("avx512bf16") ? CpuIsa::avx512_bf16 : CpuIsa::avx512;
+    }
+#endif
+    return CpuIsa::avx2;
   }
 #endif
   return CpuIsa::baseline;
