@@ -86,7 +86,7 @@ test-wheel: dist
 # As a stranger would: each with its own dependencies, and the builds in isolation. git gives HEAD.
 test-installs: dist
 	$(PYTHON) -m venv --clear build/bare
-	for url in file://$(CURDIR)/$$(ls dist/*.whl) file://$(CURDIR)/$$(ls dist/*.tar.gz) git+file://$(CURDIR); do \
+	for url in file://$(CURDIR)/$$(ls dist/*.whl) file://$(CURDIR)/$$(ls dist/*.tar.gz) git+file://localhost$(CURDIR); do \
 		env -u CUTLASS_DIR tests/packages/install_and_ask.sh build/bare/bin/python $(MODEL) \
 			"hotops[transformers] @ $$url" || exit; \
 	done
