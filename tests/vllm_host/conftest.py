@@ -1,4 +1,4 @@
-"""These tests need vLLM's CPU build; `make test-vllm` gives it an environment of its own."""
+"""These tests need vLLM; `make test-vllm` gives its CPU build an environment of its own."""
 
 import importlib.util
 import os

@@ -1,16 +1,25 @@
 """Tiny checkpoints in vLLM's engine, judged by transformers' own code in float32."""
 
 import random
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
+import pytest
 import torch
 import transformers
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import WhitespaceSplit
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.platforms import current_platform
 
 import tiny_models
 from tiny_models import VOCABULARY, randomised, text_options
+
+ON_CUDA = current_platform.is_cuda()
+cuda_only = pytest.mark.skipif(not ON_CUDA, reason="needs vLLM's CUDA build")
+cpu_only = pytest.mark.skipif(ON_CUDA, reason="needs vLLM's CPU build")
 
 HYBRID = "qwen3_5_moe_text"
 _EXPERT_WIDTHS = {
@@ -18,6 +27,14 @@ _EXPERT_WIDTHS = {
     "qwen3_moe": "moe_intermediate_size",
     HYBRID: "moe_intermediate_size",
 }
+_VISION_MARKS = {
+    "image": "<|image_pad|>",
+    "video": "<|video_pad|>",
+    "vision_start": "<|vision_start|>",
+    "vision_end": "<|vision_end|>",
+}
+_SPECIAL_WORDS = ["<think>", "</think>", *_VISION_MARKS.values()]
+_WORDS = [*map(str, range(VOCABULARY - len(_SPECIAL_WORDS))), *_SPECIAL_WORDS]
 
 
 class Checkpoint(NamedTuple):
@@ -33,6 +50,8 @@ def checkpoint(folder, family, **changes):
     else:
         if family == "qwen2":  # vLLM's has no windows, and derives the head size.
             changes |= dict(use_sliding_window=False, layer_types=None, head_dim=12)
+        if family == "gemma2":  # On CUDA, vLLM builds no smaller heads with a soft cap.
+            changes["head_dim"] = 32
         model = tiny_models.build(family, **changes)
     model.save_pretrained(folder)
     return Checkpoint(str(folder), model)
@@ -45,9 +64,25 @@ def _hybrid(family, changes):
     text["rope_parameters"]["mrope_interleaved"] = True
     vision = dict(depth=1, hidden_size=64, intermediate_size=16, num_heads=2)
     vision["out_hidden_size"] = text["hidden_size"]
-    config = getattr(transformers, f"{name}Config")(text_config=text, vision_config=vision)
+    marks = {f"{mark}_token_id": _WORDS.index(word) for mark, word in _VISION_MARKS.items()}
+    config = getattr(transformers, f"{name}Config")(text_config=text, vision_config=vision, **marks)
     model = getattr(transformers, f"{name}ForConditionalGeneration")
     return randomised(model._from_config(config, experts_implementation="eager"))
+
+
+def save_processor(saved):
+    """A tokenizer whose words are the ids, but for the special ones, and Qwen3.5's processors."""
+    words = Tokenizer(WordLevel({word: index for index, word in enumerate(_WORDS)}, "0"))
+    words.pre_tokenizer = WhitespaceSplit()
+    words.add_special_tokens(_SPECIAL_WORDS)
+    patches = dict(patch_size=16, size=dict(shortest_edge=32 * 32, longest_edge=128 * 128))
+    processor = transformers.Qwen3VLProcessor(
+        transformers.Qwen2VLImageProcessor(**patches),
+        transformers.TokenizersBackend(tokenizer_object=words),
+        transformers.Qwen3VLVideoProcessor(**patches),
+    )
+    processor.save_pretrained(saved.folder)
+    return processor
 
 
 @contextmanager
@@ -62,12 +97,14 @@ def engine(saved, **options):
         block_size=32,
         kv_cache_memory_bytes=8 << 20,
     )
-    llm = LLM(saved.folder, **defaults | options)
-    try:
+    if ON_CUDA:
+        defaults["gpu_memory_utilization"] = 0.01  # Tests share the card.
+        type(current_platform)._global_graph_pool = None  # It ended with the last engine's graphs.
+    with ExitStack() as stack:
+        stack.callback(cleanup_dist_env_and_memory)
+        llm = LLM(saved.folder, **defaults | options)
+        stack.callback(llm.llm_engine.engine_core.shutdown)
         yield llm
-    finally:
-        llm.llm_engine.engine_core.shutdown()
-        cleanup_dist_env_and_memory()
 
 
 def report_of(llm):

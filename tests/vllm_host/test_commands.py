@@ -3,6 +3,7 @@
 import json
 
 from hotops._cli import main
+from vllm_host.engines import ON_CUDA, cpu_only
 
 
 def test_doctor_shows_what_the_plugin_replaces(capsys, monkeypatch):
@@ -10,13 +11,14 @@ def test_doctor_shows_what_the_plugin_replaces(capsys, monkeypatch):
     report = json.loads(capsys.readouterr().out)["vllm"]
     assert report["tested"]
     assert report["parts"]["experts, with their norm and router"] == "hotops"
-    assert report["parts"]["sampling"].startswith("vLLM: ")
+    assert (report["parts"]["sampling"] == "hotops") == ON_CUDA
 
     monkeypatch.setenv("HOTOPS_DISABLE", "1")
     assert main(["doctor"]) == 0
     assert "vLLM: HOTOPS_DISABLE is 1" in capsys.readouterr().out
 
 
+@cpu_only
 def test_bench_times_both_engines(capsys, monkeypatch, tmp_path):
     monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")
     cases = ["--layers=1", "--decode=2x16", "--prefill=1x64", "--tokens=16"]

@@ -2,7 +2,9 @@
 
 import pytest
 
-from vllm_host.engines import HYBRID, assert_right, checkpoint, engine, generate, prompts
+from vllm_host.engines import HYBRID, assert_right, checkpoint, cpu_only, engine, generate, prompts
+
+pytestmark = cpu_only
 
 PROMPTS = prompts([1, 70, 5, 41])
 

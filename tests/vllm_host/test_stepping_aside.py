@@ -11,7 +11,16 @@ from vllm.model_executor.models.llama import LlamaDecoderLayer
 from hotops import _control, _vllm
 from hotops._vllm import hooks
 from hotops._vllm.report import logger
-from vllm_host.engines import HYBRID, assert_right, checkpoint, engine, generate, prompts, report_of
+from vllm_host.engines import (
+    HYBRID,
+    ON_CUDA,
+    assert_right,
+    checkpoint,
+    engine,
+    generate,
+    prompts,
+    report_of,
+)
 
 
 def assert_left_to_vllm(saved, reason, tolerance=2e-4, **options):
@@ -30,7 +39,8 @@ def llama(tmp_path):
 
 
 def test_a_chosen_attention_back_end(llama):
-    assert_left_to_vllm(llama, "an attention back end was chosen", attention_backend="CPU_ATTN")
+    backend = "TRITON_ATTN" if ON_CUDA else "CPU_ATTN"
+    assert_left_to_vllm(llama, "an attention back end was chosen", attention_backend=backend)
 
 
 def test_lora(llama):

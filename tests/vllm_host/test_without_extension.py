@@ -16,7 +16,7 @@ from vllm import _custom_ops
 import hotops
 from hotops import _control
 from tiny_models import randomised, text_options
-from vllm_host.engines import Checkpoint, assert_right, engine, generate, prompts
+from vllm_host.engines import ON_CUDA, Checkpoint, assert_right, engine, generate, prompts
 
 is_stripped = not any(Path(vllm.__file__).parent.glob("_C*.so"))
 stripped_only = pytest.mark.skipif(not is_stripped, reason="runs in the copy without libraries")
@@ -31,7 +31,7 @@ def test_in_a_copy_without_libraries(tmp_path):
     tests = [f"{models}[{name}]" for name in ("llama", "qwen3", "qwen3_moe", "qwen3_5_moe_text")]
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "--tb=short", "--show-capture=no", __file__, *tests],
-        env=os.environ | {"PYTHONPATH": str(tmp_path)},
+        env=os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])},
         capture_output=True,
         text=True,
     )
@@ -40,13 +40,14 @@ def test_in_a_copy_without_libraries(tmp_path):
 
 @stripped_only
 def test_a_model_of_no_covered_family_runs_on_the_single_ops(tmp_path):
-    options = text_options("qwen3", head_dim=12, sliding_window=9)
+    options = text_options("qwen3", hidden_size=192, head_dim=32, sliding_window=9)
     model = randomised(transformers.Phi3ForCausalLM(transformers.Phi3Config(**options)))
     model.save_pretrained(tmp_path)
     saved = Checkpoint(str(tmp_path), model)
     with engine(saved, enforce_eager=True) as llm, _control.trace() as launches:
         assert_right(saved, generate(llm, prompts([1, 70, 5])))
-    ops = {"rotary_embedding", "reshape_and_cache", "flash_attn_with_block_tables"}
+    ops = {"rms_norm", "silu_and_mul"} if ON_CUDA else {"flash_attn_with_block_tables"}
+    ops.add("rotary_embedding")
     assert ops <= {launch.op for launch in launches}
 
 

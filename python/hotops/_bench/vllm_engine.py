@@ -3,11 +3,12 @@
 import json
 import sys
 import time
+import zlib
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from vllm import LLM, SamplingParams
+from vllm import LLM, SamplingParams, envs
 
 from hotops._bench import vllm_worker
 from hotops._bench.requests import SAMPLING, Request, random_prompts, seconds_per_step
@@ -16,8 +17,8 @@ from hotops._bench.timing import attempt
 
 def run(job: dict[str, Any]) -> dict[str, Any]:
     options = job["options"] | {"worker_extension_cls": f"{vllm_worker.__spec__.name}.Inspector"}
-    if job["is_shape"]:
-        options["load_format"] = vllm_worker.RANDOM_WEIGHTS
+    if job["shape"]:
+        options |= {"model": _folder_of(job["shape"]), "load_format": vllm_worker.RANDOM_WEIGHTS}
     start = time.perf_counter()
     llm = LLM(**options)
     result = {"start_seconds": time.perf_counter() - start}
@@ -25,6 +26,14 @@ def run(job: dict[str, Any]) -> dict[str, Any]:
     requests = [Request(*request) for request in job["requests"]]
     rows = [attempt(partial(_timed, llm, request, job["steps"])) for request in requests]
     return result | {"rows": rows}
+
+
+def _folder_of(config: str) -> str:
+    """The same on every run, since vLLM files what it compiles under the model's path."""
+    folder = Path(envs.VLLM_CACHE_ROOT, "hotops_shapes", f"{zlib.crc32(config.encode()):08x}")
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(config)
+    return str(folder)
 
 
 def _timed(llm: Any, request: Request, steps: int) -> dict[str, Any]:

@@ -28,25 +28,26 @@ def bench_vllm(
     progress: Callable[[str], None],
 ) -> dict[str, Any]:
     """A report's "engines" and "rows". Whatever fails has an "error"."""
-    with tempfile.TemporaryDirectory() as folder:
-        if config := shape_config(name, layers):
-            _as_checkpoint(config).save_pretrained(name := folder)
-        else:
-            with loading(name):
-                transformers.AutoConfig.from_pretrained(name)
-        options = {
-            "model": name,
-            "skip_tokenizer_init": True,
-            "language_model_only": True,
-            "enable_prefix_caching": False,  # Every run has the same prompts.
-            "max_model_len": max(request.context for request in requests) + SHORT_OUTPUT + steps,
-            "max_num_seqs": max(request.batch for request in requests),
-        } | options
-        job = {"is_shape": config is not None, "requests": requests, "steps": steps}
-        engines = {}
-        for who, changes in [("hotops", {}), (BASELINE, baseline_options)]:
-            progress(f"Starting and timing {who}")
-            engines[who] = _run(job | {"options": options | changes}, Path(folder), who == BASELINE)
+    if config := shape_config(name, layers):
+        shape = _as_checkpoint(config).to_json_string()
+    else:
+        shape = None
+        with loading(name):
+            transformers.AutoConfig.from_pretrained(name)
+    options = {
+        "model": name,
+        "skip_tokenizer_init": True,
+        "language_model_only": True,
+        "enable_prefix_caching": False,  # Every run has the same prompts.
+        "max_model_len": max(request.context for request in requests) + SHORT_OUTPUT + steps,
+        "max_num_seqs": max(request.batch for request in requests),
+    } | options
+    job = {"shape": shape, "requests": requests, "steps": steps}
+    engines = {}
+    for who, changes in [("hotops", {}), (BASELINE, baseline_options)]:
+        progress(f"Starting and timing {who}")
+        engines[who] = _run(job | {"options": options | changes}, who == BASELINE)
+    engines["hotops"].pop("backends", None)  # They are those that it replaced.
     if reason := engines["hotops"].get("left"):
         engines["hotops"] = {"error": f"hotops left the model to vLLM: {reason}"}
     ours, theirs = (engine.pop("rows", [engine] * len(requests)) for engine in engines.values())
@@ -69,14 +70,15 @@ def _as_checkpoint(config: Any) -> Any:
     )
 
 
-def _run(job: dict[str, Any], folder: Path, is_baseline: bool) -> dict[str, Any]:
-    file = folder / "job"
-    file.write_text(json.dumps(job))
-    process = subprocess.run(
-        [sys.executable, "-m", "hotops._bench.vllm_engine", file],
-        env=os.environ | {"HOTOPS_DISABLE": str(int(is_baseline))},
-        stdout=sys.__stderr__,  # vLLM's log is the progress.
-    )
-    if process.returncode:
-        return {"error": f"vLLM ended with status {process.returncode}"}
-    return dict(json.loads(file.read_text()))
+def _run(job: dict[str, Any], is_baseline: bool) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "job")
+        file.write_text(json.dumps(job))
+        process = subprocess.run(
+            [sys.executable, "-m", "hotops._bench.vllm_engine", file],
+            env=os.environ | {"HOTOPS_DISABLE": str(int(is_baseline))},
+            stdout=sys.__stderr__,  # vLLM's log is the progress.
+        )
+        if process.returncode:
+            return {"error": f"vLLM ended with status {process.returncode}"}
+        return dict(json.loads(file.read_text()))

@@ -4,6 +4,7 @@ import zlib
 from typing import Any
 
 import torch
+from vllm import envs
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
@@ -36,7 +37,11 @@ class Inspector:
                 is_cpu = self.device.type == "cpu"
                 backends["delta net"] = "CPU" if is_cpu else layer.gdn_prefill_backend
             elif hasattr(layer, "attn_backend"):
-                backends["attention"] = layer.attn_backend.get_name()
+                version = getattr(layer.impl, "vllm_flash_attn_version", None)
+                backends["attention"] = f"{layer.attn_backend.get_name()} {version or ''}".strip()
+        if self.device.type == "cuda":
+            backends["sampler"] = "flashinfer" if envs.VLLM_USE_FLASHINFER_SAMPLER else "triton"
+            backends["model runner"] = "V2" if self.use_v2_model_runner else "V1"
         report = getattr(model, "hotops_report", None)
         return {
             "backends": backends,

@@ -53,6 +53,7 @@ def _comparison(report: dict[str, Any], row: dict[str, Any]) -> Comparison:
     setting = [
         report.get("model"),
         report.get("layers") and f"{report['layers']} layers",
+        report["kind"] == "vllm" and "in vLLM",
         report["dtype"],
         report["device"],
         report["sms"] and f"{report['sms']} SMs",

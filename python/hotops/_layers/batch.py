@@ -38,5 +38,6 @@ class RecurrentState(NamedTuple):
 
     convolution: Tensor
     recurrent: Tensor
-    slots: Tensor  # negative for padding
+    slots: Tensor  # negative, or `pad_slot`, for padding
     has_state: Tensor | None = None  # false where a slot still holds another sequence's past
+    pad_slot: int = -1

@@ -40,5 +40,6 @@ class DeltaNet(NamedTuple):
             batch.cu_seqlens,
             eps=self.gated_norm.eps,
             has_state=state.has_state,
+            pad_slot=state.pad_slot,
         )
         return self.output.added_to(hidden, mixed.flatten(1))

@@ -4,13 +4,22 @@ Importing this package imports no vLLM, and nothing in it initialises CUDA.
 """
 
 import os
+from importlib.util import find_spec
 from typing import Any
 
-from hotops._vllm.report import BLOCKS, FAMILIES, HEAD, LEFT_ALWAYS, logger
+from hotops._vllm.report import BLOCKS, FAMILIES, HEAD, HOST_WORK, LEFT_ALWAYS, SAMPLING, logger
 
 
 def _is_disabled() -> bool:
     return os.environ.get("HOTOPS_DISABLE") == "1"
+
+
+def before_platform() -> None:
+    """A platform plugin that names no platform: nothing else runs before vLLM needs its extension."""
+    if not _is_disabled():
+        from hotops._vllm.cuda_stubs import stub_missing_libraries
+
+        stub_missing_libraries()
 
 
 def register() -> None:
@@ -23,10 +32,13 @@ def register() -> None:
         logger.warning("hotops steps aside: %s", reason)
         return
 
-    from hotops._vllm import registry, stand_ins
+    from hotops._vllm import registry, runner_choice, stand_ins
 
     registry.offer_models()
+    runner_choice.prefer_our_runner()
     stand_ins.replace_missing_extension()
+    if find_spec("flashinfer") is None:  # vLLM would import it regardless.
+        os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
 
 
 def overview() -> dict[str, Any]:
@@ -38,8 +50,12 @@ def overview() -> dict[str, Any]:
     if reason := "HOTOPS_DISABLE is 1" if _is_disabled() else hooks.misfit():
         parts = {"everything": f"vLLM: {reason}"}
     else:
-        parts = dict.fromkeys([*BLOCKS.values(), HEAD], "hotops")
+        from hotops._vllm.runner_choice import platform_obstacle
+
+        parts = dict.fromkeys([*BLOCKS.values(), HEAD, SAMPLING, HOST_WORK], "hotops")
         left = LEFT_ALWAYS | {"other models": f"hotops covers {FAMILIES}"}
+        if reason := platform_obstacle():
+            left |= dict.fromkeys([SAMPLING, HOST_WORK], reason)
         parts |= {part: f"vLLM: {reason}" for part, reason in left.items()}
         if not stand_ins.has_extension():
             parts["vllm._custom_ops"] = "hotops, as vLLM's extension does not load"

@@ -9,16 +9,18 @@ from vllm.config import CUDAGraphMode
 from hotops._layers import Attention, UnsupportedError
 from hotops._ops.linear import linear
 from hotops._vllm.backends import PagedBackend, RecurrentBackend
-from hotops._vllm.coverage import check_settings
+from hotops._vllm.coverage import uncovered_settings
 from hotops._vllm.forward import FusedForward
 from hotops._vllm.reading import Decoder, read_decoder
-from hotops._vllm.report import BLOCKS, HEAD, LEFT_ALWAYS, WHOLE, Report
+from hotops._vllm.report import BLOCKS, HEAD, HOST_WORK, LEFT_ALWAYS, SAMPLING, WHOLE, Report
+from hotops._vllm.runner_choice import runner_obstacle, sampler_obstacle
 
 
 def adopt(model: Any, config: Any, prefix: str) -> Report:
     """Changes all of the decoder or, for a reason in the report, nothing."""
+    if reasons := uncovered_settings(config, prefix):
+        return Report(left={WHOLE: "; ".join(reasons)})
     try:
-        check_settings(config, prefix)
         language_model = getattr(model, "language_model", model)
         module = language_model.model
         head = getattr(language_model, "lm_head", module.embed_tokens)
@@ -39,8 +41,12 @@ def adopt(model: Any, config: Any, prefix: str) -> Report:
         compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
 
     blocks = Counter(BLOCKS[type(block)] for layer in decoder.layers for block in layer)
-    tower = {} if language_model is model else {"vision tower": "hotops covers decoders only"}
-    return Report({**blocks, HEAD: 1}, LEFT_ALWAYS | tower)
+    report = Report({**blocks, HEAD: 1}, dict(LEFT_ALWAYS))
+    report.add(SAMPLING, sampler_obstacle(config))
+    report.add(HOST_WORK, runner_obstacle(config))
+    if language_model is not model:
+        report.add("vision tower", "hotops covers decoders only")
+    return report
 
 
 def _keep_weights_as_loaded(model: Any) -> None:

@@ -167,3 +167,9 @@ class RecurrentBackend(AttentionBackend):
     @classmethod
     def is_ssm(cls) -> bool:
         return True
+
+
+class AbsentBackend(AttentionBackend):
+    """Takes the place of a back end whose kernels do not load, so that vLLM picks its next."""
+
+    supported_dtypes = ()

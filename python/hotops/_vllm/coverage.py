@@ -5,14 +5,12 @@ from typing import Any
 from vllm import envs
 from vllm.config import CompilationMode
 
-from hotops._layers import UnsupportedError
 
-
-def check_settings(config: Any, prefix: str) -> None:
+def uncovered_settings(config: Any, prefix: str = "") -> list[str]:
     model, parallel, offload = config.model_config, config.parallel_config, config.offload_config
     is_qwen3_5 = model.hf_config.model_type.startswith("qwen3_5")
     obstacles = {
-        "the weights are quantised": config.quant_config is not None,
+        "the weights are quantised": model.quantization is not None,
         "the cache is quantised": config.cache_config.cache_dtype != "auto",
         "LoRA is on": config.lora_config is not None,
         "speculative decoding is on": config.speculative_config is not None,
@@ -35,5 +33,4 @@ def check_settings(config: Any, prefix: str) -> None:
         "context parallelism is on": parallel.decode_context_parallel_size > 1
         or parallel.prefill_context_parallel_size > 1,
     }
-    if reasons := [reason for reason, holds in obstacles.items() if holds]:
-        raise UnsupportedError("; ".join(reasons))
+    return [reason for reason, holds in obstacles.items() if holds]

@@ -1,8 +1,9 @@
-"""Whether the installed vLLM has the hooks that the adapter hangs on."""
+"""The hooks that the adapter hangs on, and whether the installed vLLM has them."""
 
 import inspect
-import os
 import pkgutil
+from collections.abc import Callable
+from typing import Any
 
 import vllm
 
@@ -10,6 +11,7 @@ TESTED_VERSIONS = ("0.25.1", "0.32.0")
 
 # Each object, and the parameters or fields of it that hotops uses.
 _HOOKS = {
+    "vllm.config:VllmConfig.try_verify_and_update_config": (),
     "vllm.model_executor.models.registry:_BaseRegisteredModel.inspect_model_cls": (),
     "vllm.model_executor.models.registry:_BaseRegisteredModel.load_model_cls": (),
     "vllm.forward_context:ForwardContext": ("attn_metadata",),
@@ -40,14 +42,25 @@ def misfit() -> str | None:
 
     if not (current_platform.is_cpu() or current_platform.is_cuda()):
         return f"vLLM's platform is {type(current_platform).__name__}, not the CPU or CUDA"
-    if current_platform.is_cuda() and os.environ.get("HOTOPS_VLLM_GPU") != "1":
-        return "its vLLM plugin is untested on GPUs; set HOTOPS_VLLM_GPU=1 to try it"
     if not is_tested() and (missing := _missing_hooks()):
         return (
             f"vLLM {vllm.__version__} lacks {', '.join(missing)}; "
             f"the tested versions are {' and '.join(TESTED_VERSIONS)}"
         )
     return None
+
+
+def adjust_every_config(adjust: Callable[[Any], None]) -> None:
+    """Runs `adjust` after the model's own changes to a config, and before defaults fill it."""
+    from vllm.config import VllmConfig
+
+    update = VllmConfig.try_verify_and_update_config
+
+    def update_and_adjust(config: Any) -> None:
+        update(config)
+        adjust(config)
+
+    VllmConfig.try_verify_and_update_config = update_and_adjust
 
 
 def _missing_hooks() -> list[str]:

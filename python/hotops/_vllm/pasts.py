@@ -12,20 +12,27 @@ from hotops._vllm.backends import Metadata, keys_and_values
 
 Past = PagedCache | RecurrentState
 
+_NULL_BLOCK = 0  # vLLM gives it to the rows that pad a batch
+
 
 def pasts_of(keepers: Sequence[Any], metadata: Sequence[Metadata]) -> list[Past]:
     pasts: list[Past] = []
-    slots: dict[int, tuple[Tensor, Tensor]] = {}  # layers of one cache group share theirs
+    slots: dict[int, Tensor] = {}  # layers of one cache group share theirs
+    has_state = None
     for keeper, group in zip(keepers, metadata, strict=True):
         if isinstance(keeper.kv_cache, Tensor):
             pasts.append(_paged(keeper.kv_cache, group.pages))
             continue
+        if has_state is None:
+            has_state = group.pages.seq_lens > (1 if group.is_decode else group.cu_seqlens.diff())
         if id(group) not in slots:
             slots[id(group)] = _state_slots(group)
         convolution, recurrent = keeper.kv_cache
         if not is_conv_state_dim_first():
             convolution = convolution.transpose(1, 2)
-        pasts.append(RecurrentState(convolution, recurrent, *slots[id(group)]))
+        pasts.append(
+            RecurrentState(convolution, recurrent, slots[id(group)], has_state, _NULL_BLOCK)
+        )
     return pasts
 
 
@@ -34,14 +41,13 @@ def _paged(cache: Tensor, pages: Pages) -> PagedCache:
     return PagedCache(*halves, *halves, pages)
 
 
-def _state_slots(group: Metadata) -> tuple[Tensor, Tensor]:
-    """Each sequence's slot, and whether that holds the sequence's own past."""
+def _state_slots(group: Metadata) -> Tensor:
     _, block_tables, seq_lens = group.pages
+    if block_tables.shape[1] == 1:
+        return block_tables[:, 0]
     # With prefix caching, vLLM moves a state on to the block that its last token falls into.
     last = ((seq_lens - 1).clamp_(min=0) // group.block_size).long()
-    slots = block_tables.gather(1, last[:, None])[:, 0]
-    is_padding = (slots == 0) | (seq_lens == 0)
-    return slots.masked_fill(is_padding, -1), seq_lens > group.cu_seqlens.diff()
+    return block_tables.gather(1, last[:, None])[:, 0]
 
 
 def throwaway_past(mixer: Attention | DeltaNet, hidden: Tensor) -> Past:

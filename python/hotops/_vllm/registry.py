@@ -33,6 +33,10 @@ def offer_models() -> None:
     logger.info("hotops covers %s; other models stay vLLM's", FAMILIES)
 
 
+def is_offered(architecture: str) -> bool:
+    return isinstance(ModelRegistry.models.get(architecture), _Offering)
+
+
 @dataclass(frozen=True)
 class _Offering(_BaseRegisteredModel):
     """`register_model` would cost each start a subprocess, to inspect a class that vLLM knows."""

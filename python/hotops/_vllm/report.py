@@ -14,7 +14,9 @@ BLOCKS = {
 }
 HEAD = "output head"
 WHOLE = "the whole model"
-LEFT_ALWAYS = {"embedding": "it is one lookup", "sampling": "its options belong to the engine"}
+SAMPLING = "sampling"
+HOST_WORK = "the host's work in decode"
+LEFT_ALWAYS = {"embedding": "it is one lookup"}
 
 # A child of vLLM's logger follows its level and format.
 logger = logging.getLogger("vllm.hotops")
@@ -24,6 +26,12 @@ logger = logging.getLogger("vllm.hotops")
 class Report:
     replaced: dict[str, int] = field(default_factory=dict)
     left: dict[str, str] = field(default_factory=dict)  # each part, and why
+
+    def add(self, part: str, obstacle: str | None) -> None:
+        if obstacle:
+            self.left[part] = obstacle
+        else:
+            self.replaced[part] = 1
 
     def log(self, architecture: str) -> None:
         rows = {part: f"hotops ({count})" for part, count in self.replaced.items()}

@@ -5,9 +5,13 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from vllm.config import CompilationMode, CUDAGraphMode
 from vllm.platforms import current_platform
+from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
 import hotops
+from hotops._vllm.cuda_stubs import lacks_flash_attention
+from hotops._vllm.hooks import adjust_every_config
 from hotops._vllm.report import logger
 
 _library = torch.library.Library("_C", "FRAGMENT")
@@ -15,14 +19,21 @@ _library = torch.library.Library("_C", "FRAGMENT")
 # Each op's schema, and what runs it.
 _STAND_INS: dict[str, Callable[..., Any]] = {}
 
-# vLLM's layers look these up as they are built, even if they never call them.
+# vLLM looks these up as it imports its compiler passes or builds layers, and may never call them.
 _LACKING = (
+    "dynamic_per_token_scaled_fp8_quant",
+    "dynamic_scaled_fp8_quant",
     "fatrelu_and_mul",
+    "fused_add_rms_norm_static_fp8_quant",
     "gelu_fast",
     "gelu_new",
     "gelu_quick",
     "mul_and_silu",
+    "rms_norm_dynamic_per_token_quant",
+    "rms_norm_per_block_quant",
+    "rms_norm_static_fp8_quant",
     "silu_and_mul_with_clamp",
+    "static_scaled_fp8_quant",
 )
 
 
@@ -38,18 +49,31 @@ def replace_missing_extension() -> None:
     for schema, function in _STAND_INS.items():
         _library.impl(_library.define(schema), function, "CompositeExplicitAutograd")
     for name in _LACKING:
-        setattr(torch.ops._C, name, _lacking(name))
+        setattr(torch.ops._C, name, _Lacking(name))
     if current_platform.is_cpu():
-        from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
-
         register_backend(AttentionBackendEnum.CPU_ATTN, "hotops._vllm.backends.PagedBackend")
+    else:
+        adjust_every_config(_do_without_inductor)
+    if lacks_flash_attention():
+        register_backend(AttentionBackendEnum.FLASH_ATTN, "hotops._vllm.backends.AbsentBackend")
 
 
-def _lacking(name: str) -> Callable[..., NoReturn]:
-    def refuse(*arguments: Any) -> NoReturn:
-        raise NotImplementedError(f"vLLM's extension did not load, and hotops has no {name}")
+def _do_without_inductor(config: Any) -> None:
+    """Its passes name many ops of the extension."""
+    compilation = config.compilation_config
+    if compilation.mode is None:
+        compilation.mode = CompilationMode.NONE
+        if compilation.cudagraph_mode is None:
+            compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
 
-    return refuse
+
+class _Lacking:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self.default = self  # an op's first overload
+
+    def __call__(self, *arguments: Any) -> NoReturn:
+        raise NotImplementedError(f"vLLM's extension did not load, and hotops has no {self._name}")
 
 
 def _stands_in(signature: str) -> Callable[[Callable[..., Any]], None]:

@@ -1,0 +1,131 @@
+"""What only the CUDA build has: graphs, hotops' model runner and its sampler."""
+
+import pytest
+import torch
+from vllm import SamplingParams
+
+from hotops import _control
+from hotops._vllm.report import HOST_WORK, SAMPLING
+from vllm_host.engines import (
+    HYBRID,
+    assert_right,
+    checkpoint,
+    cuda_only,
+    engine,
+    generate,
+    greedy,
+    prompts,
+    report_of,
+    save_processor,
+)
+
+pytestmark = cuda_only
+
+
+def sample(llm, token_lists, options):
+    requests = [{"prompt_token_ids": ids} for ids in token_lists]
+    outputs = llm.generate(requests, options, use_tqdm=False)
+    return [list(output.outputs[0].token_ids) for output in outputs]
+
+
+def test_a_batch_is_kept_while_its_requests_stay(tmp_path, monkeypatch):
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+    saved, fresh, prepare = checkpoint(tmp_path, HYBRID), [], GPUModelRunner.prepare_inputs
+
+    def counted(*arguments):
+        fresh.append(prepare(*arguments))
+        return fresh[-1]
+
+    requests = [{"prompt_token_ids": ids} for ids in prompts([1, 30, 9])]
+    with engine(saved) as llm:
+        assert {HOST_WORK, SAMPLING} <= report_of(llm).replaced.keys()
+        monkeypatch.setattr(GPUModelRunner, "prepare_inputs", counted)
+        outputs = llm.generate(requests, [greedy(n) for n in (70, 20, 45)], use_tqdm=False)
+    assert_right(saved, outputs)
+    assert [batch.num_reqs for batch in fresh] == [3, 3, 2, 1]
+
+
+def test_a_thinking_budget_keeps_the_first_runner(tmp_path):
+    saved = checkpoint(tmp_path, HYBRID)
+    save_processor(saved)
+    budget = SamplingParams(max_tokens=9, thinking_token_budget=3, skip_special_tokens=False)
+    with engine(saved, skip_tokenizer_init=False, reasoning_parser="deepseek_r1") as llm:
+        assert "VLLM_USE_V2_MODEL_RUNNER=1" in report_of(llm).left[HOST_WORK]
+        assert "</think>" in llm.generate("5 6 <think>", budget, use_tqdm=False)[0].outputs[0].text
+        outputs = generate(llm, prompts([1, 70, 5, 41, 1]), 40)
+    assert_right(saved, outputs)
+
+
+def test_edited_logits_give_the_tokens_of_vllms_sampler(tmp_path):
+    saved, answers = checkpoint(tmp_path, "llama"), []
+    edits = [
+        {},
+        dict(repetition_penalty=1.8),
+        dict(presence_penalty=1.5, frequency_penalty=0.5),
+        dict(logit_bias={7: 2.0}),
+        dict(allowed_token_ids=[3, 4, 5]),
+        dict(temperature=0.7, min_p=1.0),
+        dict(temperature=2.0, top_k=1),
+    ]
+    options = [
+        SamplingParams(**dict(temperature=0, max_tokens=20 + 2 * i, detokenize=False) | edit)
+        for i, edit in enumerate(edits)
+    ]
+    for keeps_vllms in (False, True):
+        with engine(saved, use_fp64_gumbel=keeps_vllms) as llm:
+            assert (SAMPLING in report_of(llm).left) == keeps_vllms
+            answers.append(sample(llm, prompts([6] * len(options)), options))
+    assert answers[0] == answers[1]
+
+
+@pytest.mark.parametrize("min_p", [0.0, 0.4])
+def test_draws_follow_the_filtered_distribution(tmp_path, min_p):
+    saved, prompt, draws = checkpoint(tmp_path, "qwen3"), prompts([5])[0], 2000
+    with torch.no_grad():
+        logits = saved.model(torch.tensor([prompt])).logits[0, -1]
+    weights, tokens = (logits / 0.6).softmax(0).topk(12)
+    weights[weights < min_p * weights[0]] = 0
+    weights[weights.cumsum(0) - weights >= 0.9 * weights.sum()] = 0
+    expected = torch.zeros_like(logits).scatter(0, tokens, weights / weights.sum())
+
+    filters = dict(temperature=0.6, top_k=12, top_p=0.9, min_p=min_p)
+    options = [
+        SamplingParams(max_tokens=1, detokenize=False, seed=i, **filters) for i in range(draws)
+    ]
+    with engine(saved) as llm:
+        drawn = torch.tensor(sample(llm, [prompt] * draws, options))[:, 0]
+    shares = drawn.bincount(minlength=len(logits)) / draws
+    assert ((shares - expected).abs() <= 4.5 * (expected / draws).sqrt()).all()
+
+
+def test_a_seed_gives_the_same_text_in_any_company(tmp_path):
+    def seeded(seed, **options):
+        return SamplingParams(max_tokens=30, detokenize=False, top_p=0.9, seed=seed, **options)
+
+    prompt = prompts([5])[0]
+    with engine(checkpoint(tmp_path, "qwen3")) as llm:
+        (alone,) = sample(llm, [prompt], [seeded(1)])
+        other, _, again = sample(llm, [prompt] * 3, [seeded(2), seeded(3, min_p=0.1), seeded(1)])
+    assert alone == again != other
+
+
+def test_real_heads_reach_the_cards_best_kernels(tmp_path):
+    heads = dict(head_dim=256, linear_key_head_dim=128, linear_value_head_dim=128)
+    rope = dict(rope_type="default", rope_theta=1e4, partial_rotary_factor=0.25)
+    saved = checkpoint(
+        tmp_path,
+        "qwen3_5_text",
+        **heads,
+        rope_parameters=rope | dict(mrope_section=[11, 11, 10]),
+        max_position_embeddings=2048,
+        mamba_ssm_dtype="float32",
+    )
+    saved.model.bfloat16().float()
+    limits = dict(max_model_len=2048, max_num_batched_tokens=1024, kv_cache_memory_bytes=64 << 20)
+    with engine(saved, dtype="bfloat16", **limits) as llm, _control.trace() as launches:
+        outputs = generate(llm, prompts([1, 1500, 300]))
+    assert_right(saved, outputs, tolerance=0.15)
+    best = "sm90" if torch.cuda.get_device_capability()[0] == 9 else "sm80"
+    for op in ("flash_attn_with_block_tables", "fused_delta_net"):
+        assert any(best in launch.target for launch in launches if launch.op == op)
