@@ -1,6 +1,8 @@
 """What hotops does not cover stays on vLLM's own path, and works."""
 
 import logging
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -16,6 +18,7 @@ from vllm_host.engines import (
     ON_CUDA,
     assert_right,
     checkpoint,
+    cuda_only,
     engine,
     generate,
     prompts,
@@ -50,7 +53,9 @@ def test_lora(llama):
 def test_a_state_in_bfloat16(tmp_path):
     rope = dict(rope_type="default", rope_theta=100.0, partial_rotary_factor=0.375)
     rope["mrope_section"] = [2, 2, 2]
-    saved = checkpoint(tmp_path, HYBRID, head_dim=32, rope_parameters=rope)
+    saved = checkpoint(
+        tmp_path, HYBRID, head_dim=32, linear_value_head_dim=16, rope_parameters=rope
+    )
     with engine(saved, dtype="bfloat16", enforce_eager=True) as llm:
         assert "--mamba-ssm-cache-dtype float32" in report_of(llm).left["the whole model"]
 
@@ -86,7 +91,14 @@ def test_registering_twice_is_harmless(fresh_registry):
     _vllm.register()
     _vllm.register()
     assert ModelRegistry.models["LlamaForCausalLM"].original is fresh_registry
-    assert not torch.cuda.is_initialized()
+
+
+@cuda_only
+def test_registering_leaves_cuda_uninitialised():
+    program = (
+        "import torch, hotops._vllm as x; x.register(); assert not torch.cuda.is_initialized()"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_disabled(fresh_registry, monkeypatch):

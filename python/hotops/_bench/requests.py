@@ -70,12 +70,14 @@ def generate(model: Any, request: Request, new_tokens: int) -> float:
     return seconds
 
 
-def seconds_per_step(timed: Callable[[Request, int], float], request: Request, steps: int) -> float:
+def seconds_per_step(
+    timed: Callable[[Request, int], float], request: Request, steps: int, min_runs: int = 1
+) -> float:
     """A prefill is the whole call for one token; decode is the difference of two output lengths."""
     short = request.shortest_output
     lengths = [short, short + steps] if request.phase == "decode" else [short]
     runs: list[list[float]] = []
-    while len(runs) < _MAX_RUNS and sum(map(sum, runs)) < _BUDGET_SECONDS:
+    while len(runs) < (_MAX_RUNS if sum(map(sum, runs)) < _BUDGET_SECONDS else min_runs):
         runs.append([timed(request, length) for length in lengths])
     fastest: list[float] = [min(seconds) for seconds in zip(*runs, strict=True)]
     if request.phase == "prefill":

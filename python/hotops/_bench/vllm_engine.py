@@ -38,7 +38,8 @@ def _folder_of(config: str) -> str:
 
 def _timed(llm: Any, request: Request, steps: int) -> dict[str, Any]:
     _generate(llm, request, request.shortest_output)  # the warm-up
-    seconds = seconds_per_step(partial(_generate, llm), request, steps)
+    # A batch that the warm-up did not form may make vLLM compile a kernel in any one run.
+    seconds = seconds_per_step(partial(_generate, llm), request, steps, min_runs=2)
     return {"tokens_per_s": request.tokens_per_step / seconds, "step_us": seconds * 1e6}
 
 

@@ -1,6 +1,7 @@
 """Which ops make each block of a decoder. Blocks refer to a host's weights and know no host.
 
-Every block maps the residual stream of packed tokens, `[T, hidden]`, to a new one.
+Every block takes the residual stream of packed tokens, `[T, hidden]`, may overwrite it, and returns
+the next.
 """
 
 from hotops._layers.attention import Attention

@@ -54,7 +54,8 @@ class Projection(NamedTuple):
     def added_to(self, residual: Tensor, x: Tensor, post_norm: Norm | None = None) -> Tensor:
         """`residual + post_norm(projection(x))`."""
         if post_norm is None and self.reduce is None:
-            return fused_linear(x, self.weights, self.biases, residual=residual)
+            # In place, since a BLAS would otherwise copy the residual first.
+            return fused_linear(x, self.weights, self.biases, residual=residual, out=residual)
         y = fused_linear(x, self.weights, self.biases)
         for step in (self.reduce, post_norm):
             y = y if step is None else step(y)

@@ -228,14 +228,15 @@ def _run_layers(
             packed = packed.new_zeros(sequences * new, width).index_copy_(0, rows, packed)
         return packed.view(sequences, new, width)
 
-    hidden = embeddings.reshape(-1, width)
-    hidden = hidden.contiguous() if is_dense else hidden.index_select(0, rows)
+    hidden = embeddings.reshape(-1, width).index_select(
+        0, rows
+    )  # a copy, which the layers may overwrite
     states = []
     past.reserve(new, spare=will_continue)
     for layer, layer_past in zip(decoder.layers, past.open(live, new), strict=True):
         hidden = layer(hidden, batch, layer_past)
         if every_layer and layer is not decoder.layers[-1]:
-            states.append(unpacked(hidden))
+            states.append(unpacked(hidden.clone()))
     past.commit(new)
     return [*states, unpacked(decoder.norm(hidden))]
 

@@ -80,7 +80,7 @@ class Excerpt:
         embeddings = self._hidden(request.tokens_per_step)
 
         def run() -> None:
-            hidden = embeddings
+            hidden = decoder.norm(embeddings)  # The layers may overwrite it; a replay remakes it.
             for layer, past in zip(decoder.layers, pasts, strict=True):
                 hidden = layer(hidden, batch, past)
 

@@ -34,7 +34,8 @@ class RecordedCall(NamedTuple):
         tensors = [self.arguments[name] for name in self.written]
         before = [x.clone() for x in tensors]
         for name, x in zip(self.written, before, strict=True):
-            if name in RESULTS:  # A policy that writes nothing must not pass.
+            is_also_read = self.arguments[name] is self.arguments.get("residual")
+            if name in RESULTS and not is_also_read:  # A policy that writes nothing must not pass.
                 x.fill_(torch.nan if x.is_floating_point() else -1)
         floats = (
             x for x in self.arguments.values() if torch.is_tensor(x) and x.is_floating_point()

@@ -57,7 +57,11 @@ class FusedForward:
         inputs_embeds: Tensor | None = None,
         t_cond: None = None,  # Mistral passes it on, for the sake of a speech model
     ) -> Tensor:
-        hidden = self._module.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
+        if inputs_embeds is not None:
+            hidden = inputs_embeds.clone()
+        else:
+            hidden = self._module.embed_input_ids(input_ids)
+            positions = positions if positions.ndim == 1 else positions[0]  # Text has one axis.
         by_name = get_forward_context().attn_metadata
         if by_name is None:
             return self._measure(hidden, positions)
