@@ -117,13 +117,7 @@ HOTOPS_DEVICE int swizzled_offset(int row, int pack) {
   return row * kTileRowBytes + (pack ^ (row & 7)) * kPackBytes;
 }
 
-// The inverses of load_matrices and load_matrices_transposed.
-HOTOPS_DEVICE void store_matrices(void* row, const uint32_t (&m)[4]) {
-  asm volatile(
-      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
-      "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])
-      : "memory");
-}
+// The inverse of load_matrices_transposed.
 HOTOPS_DEVICE void store_matrices_transposed(void* row, const uint32_t (&m)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
                    shared_address(row)),
@@ -156,19 +150,6 @@ HOTOPS_DEVICE void multicast_box(void* to, const CUtensorMap& map, Barrier& barr
                                  Index... corner) {
   cute::SM90_TMA_LOAD_MULTICAST::copy(&map, barrier.native(), ranks, static_cast<uint64_t>(Hint),
                                       to, static_cast<int32_t>(corner)...);
-}
-
-// What lies outside the tensor is not written.
-template <class... Index>
-HOTOPS_DEVICE void store_box(const CUtensorMap& map, const void* from, Index... corner) {
-  cute::SM90_TMA_STORE::copy(&map, from, static_cast<int32_t>(corner)...);
-}
-HOTOPS_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
-
-// Until at most `Pending` of this thread's committed batches still read shared memory.
-template <int Pending>
-HOTOPS_DEVICE void await_stores() {
-  cute::tma_store_wait<Pending>();
 }
 
 }  // namespace hotops::gpu

@@ -50,7 +50,7 @@ void add_scalar(std::vector<ProductPolicy>& policies, const Hardware& hardware,
       10 * looping.blocks >= 9 * wave && shape.pairs() <= 2 * wave * looping.tile_pairs();
   const bool is_deep = shape.depth > kGroupLanes * pack * most_packs;
   if (prefetch == 0 || is_deep) policies.push_back(make(256, most_packs, prefetch == 0, prefetch));
-  if (two_even_rounds) policies.push_back(looping);
+  if (two_even_rounds && !shape.normed) policies.push_back(looping);
   for (const int packs : {4, most_packs}) {
     for (const int threads : {256, 128}) {
       for (const bool loops : {false, true})

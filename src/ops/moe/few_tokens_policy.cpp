@@ -51,15 +51,16 @@ std::vector<ProductPolicy> candidates(const Hardware& hardware, const TokenUpSha
     policies.push_back(policy);
   };
   const int64_t room = int64_t{hardware.sms} * hardware.registers_per_sm / 64 / kGroupLanes;
-  const int one_wave = lesser(ceil_div(shape.tokens * shape.slots() * shape.width, room), 16);
+  // Two waves of blocks even out better than one.
+  const int usual = lesser(greater(shape.tokens * shape.slots() * shape.width / (2 * room), 1), 16);
   const int prefetch = prefetch_kib(hardware);
   for (const int threads : {256, 128, 512}) {
-    add(threads, one_wave, prefetch);
-    add(threads, one_wave * 2, prefetch);
-    if (one_wave > 1) add(threads, one_wave / 2, prefetch);
+    add(threads, usual, prefetch);
+    add(threads, usual * 2, prefetch);
+    if (usual > 1) add(threads, usual / 2, prefetch);
   }
   if (prefetch > 0) {
-    for (const int other : {0, prefetch * 2, prefetch * 4}) add(256, one_wave, other);
+    for (const int other : {0, prefetch * 2, prefetch * 4}) add(256, usual, other);
   }
   return policies;
 }
@@ -68,7 +69,8 @@ std::vector<ProductPolicy> candidates(const Hardware& hardware, const TokenDownS
   const int pack = pack_length(hardware, shape.dtype, shape.aligned);
   const int64_t slices = shape.slots() * ceil_div(shape.width, kGroupLanes * pack);
   std::vector<ProductPolicy> policies;
-  for (const int most_groups : {16, 8, 4}) {
+  const bool fills_card = shape.tokens * shape.hidden / kTokenDownRows >= int64_t{8} * hardware.sms;
+  for (const int most_groups : {fills_card ? 4 : 16, 8, fills_card ? 16 : 4}) {
     // As many groups as share the slices evenly.
     const int groups = round_up(ceil_div(slices, ceil_div(slices, most_groups)), 2);
     const char* why = "groups share a token's experts, and add up in a fixed order";
