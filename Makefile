@@ -137,12 +137,13 @@ test-clang: build/cuda-11.8
 	ls src/gpu/*.cu src/ops/*/*.cu | grep -v '_sm[0-9]*\.cu$$' | \
 		xargs -n 1 -P "$$(nproc)" tests/portable/build_with_clang.sh $(CLANG) $<
 
-# torch's allocator would hide the ends of tensors from the tools.
+# In one process, since pytest's workers hang under the tool. initcheck must see torch's writes too.
 test-sanitized-gpu: install
-	for tool in memcheck racecheck initcheck; do \
+	for tool in 'memcheck --kernel-name kns=hotops' 'racecheck --kernel-name kns=hotops' \
+			'initcheck --check-api-memory-access no'; do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-			--target-processes all --kernel-name kns=hotops \
-			$(BIN)/python -m pytest $(PYTEST_ARGS) tests/ops -m 'not large' -k 'cuda- and not fp16' || exit; \
+			--target-processes application-only --launch-timeout 120 \
+			$(BIN)/python -m pytest tests/ops -m 'not large' -k 'cuda- and not fp16' || exit; \
 	done
 
 lint: lint-python lint-cxx

@@ -5,7 +5,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import emulator
-from harness.targets import DEVICES, available_targets
+from harness.targets import DEVICES, SANITIZED, available_targets
+from hotops import _control
 
 settings.register_profile(
     "short",
@@ -72,5 +73,6 @@ def device(request):
 def target(request):
     """Each instruction set and GPU tier of this machine, in force during the test."""
     require_a_live_context(request.param.device)
-    with request.param.activate():
+    # cuBLAS's Hopper kernels crash racecheck, and initcheck misses their stores.
+    with request.param.activate(), _control.forced({"blas": "off"} if SANITIZED else {}):
         yield request.param

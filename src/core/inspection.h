@@ -27,6 +27,9 @@ struct Inspection {
   // From a kernel, or a kernel and a shape, to the candidate to run, if it is one.
   std::map<std::string, std::string> forced;
 
+  // With "blas" among the forced, products of many rows stay on our kernels.
+  bool forbids_blas() const { return forced.count("blas") > 0; }
+
   static Inspection& of_this_thread();
 };
 

@@ -2,18 +2,17 @@
 
 import contextlib
 import functools
-import os
 
 import pytest
 import torch
 
 from harness.accuracy import Expected, first_index, same
 from harness.memory import LAYOUTS, Arena, GuardedResults, dirty_workspaces
+from harness.targets import SANITIZED
 from hotops import _control, reference
 
 SMALL_CARDS = {"bi-v100-48k": 48 * 1024, "bi-v100-32k": 32 * 1024}
 FAULTS_SHOWN = 6
-CAN_CAPTURE = "PYTORCH_NO_CUDA_MEMORY_CACHING" not in os.environ
 
 
 def in_float64(_, x):
@@ -133,16 +132,32 @@ class Trial:
             pytest.fail("\n  ".join(lines), pytrace=False)
 
 
+def other_policies(launches, target):
+    """A lower tier's policies get their turn under that tier."""
+    others = ((x.kernel, policy) for x in launches for policy in x.candidates if policy != x.policy)
+    return [other for other in dict.fromkeys(others) if other[1].startswith(target.level)]
+
+
 def try_other_policies(trial, arena, launches, target):
-    others = [(x.kernel, policy) for x in launches for policy in x.candidates if policy != x.policy]
-    for kernel, policy in dict.fromkeys(others):
-        # A lower tier's policies get their turn under that tier.
-        if policy.startswith(target.level):
-            trial.run(f"forced {kernel}: {policy}", arena, _control.forced({kernel: policy}))
+    for kernel, policy in other_policies(launches, target):
+        trial.run(f"forced {kernel}: {policy}", arena, _control.forced({kernel: policy}))
     for card, limit in SMALL_CARDS.items() if target.level == "portable" else ():
         _, launches = trial.run(f"as {card}", arena, _control.settings(hardware=card))
         if any(x.shared_bytes > limit for x in launches):
             trial.record(f"as {card}", launches, [f"took over {limit} bytes of shared memory"])
+
+
+def show_to_sanitizer(target, call, every_policy):
+    """The tool judges these runs. Poison and an arena would hide from it what it looks for."""
+    before = call.to("cpu").tensors
+    with _control.trace() as launches:
+        after = {name: x.to("cpu", copy=True) for name, x in call.run().items()}
+    for kernel, policy in other_policies(launches, target) if every_policy else ():
+        with _control.forced({kernel: policy}):
+            call.run()
+    Arena(call, "shifted", target.device).call.run()  # Misaligned tensors take other kernels.
+    kept = {name for name, x in before.items() if same(x, after[name]).all()}
+    return {name: x for name, x in after.items() if name not in kept}
 
 
 def check(target, call, *, nan_results=False, by_row=False, precision=None, every_policy=True):
@@ -154,13 +169,15 @@ def check(target, call, *, nan_results=False, by_row=False, precision=None, ever
     dtype in the bound. Returns the tensors that the call wrote, on the CPU, named as by `Call.run`.
     """
     call = call.to(target.device)
+    if SANITIZED:
+        return show_to_sanitizer(target, call, every_policy)
     trial = Trial(call, nan_results, by_row, precision or call.dtype)
     dense = Arena(call, "dense", target.device)
     written, launches = trial.run("dense", dense)
     if not trial.faults:
-        # Each tensor in an allocation of its own, whose ends a sanitizer can see.
+        # Each tensor in an allocation of its own, whose ends AddressSanitizer can see.
         trial.require_same_bits("repeated", launches, written, call.to(target.device).run())
-    if target.device == "cuda" and launches and CAN_CAPTURE:
+    if target.device == "cuda" and launches:
         trial.require_same_bits("replayed from a graph", launches, written, trial.replay(dense))
     for layout in LAYOUTS:
         arena = dense if layout == "dense" else Arena(call, layout, target.device)

@@ -1,5 +1,6 @@
 """The kernels that a test can be aimed at."""
 
+import os
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +9,8 @@ from hotops import _control
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 INSTRUCTION_SETS = ["avx512_bf16", "avx512", "avx2", "baseline"]
+# `make test-sanitized-gpu` sets it, since torch's allocator would hide the ends of tensors.
+SANITIZED = "PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ
 
 
 @dataclass(frozen=True)

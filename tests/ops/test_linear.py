@@ -2,6 +2,7 @@ import pytest
 from torch import bfloat16, float32
 
 from harness import calls, check
+from hotops import _control
 
 large = pytest.mark.large
 ROWS = [1, 2, 3, 8, 9, 12, 13, 16, 17, 24, 25, 33, 64, 65, pytest.param(300, marks=large)]
@@ -73,3 +74,13 @@ def test_residual_in_place(target, rows):
 def test_a_float32_norm_weight(target, rows):
     norm_weight = calls.normal(float32, 128)
     check(target, calls.fused_linear(bfloat16, rows, 128, [72], norm_weight=norm_weight))
+
+
+def test_many_rows_without_a_blas(target):
+    """As in a C++ program that gives hotops none."""
+    call = calls.fused_linear(float32, 150, 64, [40, 24], ["biases", "residual"])
+    with _control.forced({"blas": "off"}):
+        check(target, call)
+        with _control.trace() as launches:
+            call.to(target.device).run()
+    assert "blas" not in {launch.target for launch in launches}

@@ -53,10 +53,9 @@ def test_lora(llama):
 def test_a_state_in_bfloat16(tmp_path):
     rope = dict(rope_type="default", rope_theta=100.0, partial_rotary_factor=0.375)
     rope["mrope_section"] = [2, 2, 2]
-    saved = checkpoint(
-        tmp_path, HYBRID, head_dim=32, linear_value_head_dim=16, rope_parameters=rope
-    )
-    with engine(saved, dtype="bfloat16", enforce_eager=True) as llm:
+    heads = dict(head_dim=32, linear_key_head_dim=128, linear_value_head_dim=128)
+    saved = checkpoint(tmp_path, HYBRID, **heads, rope_parameters=rope)
+    with engine(saved, dtype="bfloat16", enforce_eager=True, gdn_prefill_backend="triton") as llm:
         assert "--mamba-ssm-cache-dtype float32" in report_of(llm).left["the whole model"]
 
 

@@ -24,8 +24,7 @@ struct ChunkTerms {
   struct Scales {
     float keys[Chunks::kTokens];     // d(i), times the L2 norm's factor
     float queries[Chunks::kTokens];  // the same, times the op's scale
-    float state;                     // d(63)
-    float padding[31];               // keeps the blocks on cache lines
+    float state[kGroupLanes];        // d(63), repeated to keep the blocks on cache lines
   } scales;
   Stored writes[Chunks::kBlocks][Width / kSide];  // by block of j, each with a column for a j
   Stored reads[Chunks::kTriangle];

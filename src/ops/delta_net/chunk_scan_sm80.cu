@@ -76,7 +76,8 @@ __global__ void __launch_bounds__(kThreads)
         add_product(recalled[i], memory, Factor<T>::load_right(keys + corner, kPitch));
         add_product(out[i], Factor<T>::load_left(queries + corner, kPitch), memory);
       }
-      state[n] = make_block([&](int q, int e) { return state[n].at(q, e) * terms.scales.state; });
+      state[n] =
+          make_block([&](int q, int e) { return state[n].at(q, e) * terms.scales.state[0]; });
     }
     Factor<T> lacking[kBlocks];
 #pragma unroll

@@ -211,7 +211,7 @@ HOTOPS_DEVICE void consume(Storage<T, Consumers>& shared, const DeltaRuleProblem
                                stage.values[consumer] + my_values + i * kSide * kTileRowBytes);
     }
     key_scales.load(stage.scales.keys + my_column);
-    decay = stage.scales.state;
+    decay = stage.scales.state[0];
   };
 
   slab.load(p, my_row, state);

@@ -309,7 +309,7 @@ __global__ void __launch_bounds__(kThreads, 6)
 
   store_reads(terms, effect, shared, p.scale, p.l2norm);
   store_writes(terms, effect, shared);
-  if (lane_index() == 0) terms.scales.state = fast_exp2(gates.log_total());
+  terms.scales.state[lane_index()] = fast_exp2(gates.log_total());
 }
 
 }  // namespace

@@ -33,7 +33,7 @@ bool has_matrix_unit() {
 }
 
 bool goes_to_blas(const Call& call, const LinearShape& shape) {
-  if (!call.context().has_blas()) return false;
+  if (!call.context().has_blas() || Inspection::of_this_thread().forbids_blas()) return false;
   if (call.on_gpu()) return wants_blas(call.hardware(), shape);
   if (shape.rows <= 64) return false;
   if (shape.dtype == DType::float32) return true;
