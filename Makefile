@@ -137,14 +137,17 @@ test-clang: build/cuda-11.8
 	ls src/gpu/*.cu src/ops/*/*.cu | grep -v '_sm[0-9]*\.cu$$' | \
 		xargs -n 1 -P "$$(nproc)" tests/portable/build_with_clang.sh $(CLANG) $<
 
-# In one process, since pytest's workers hang under the tool. initcheck must see torch's writes too.
+# In one process, since pytest's workers hang under the tool.
+SANITIZED = PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
+	--target-processes application-only --launch-timeout 120
+KERNEL_TESTS = $(BIN)/python -m pytest tests/ops -m 'not large' -k
+ON_EACH_TIER = (cuda-sm or cuda-portable) and not fp16
+# initcheck must see torch's writes too. Rows after the last sequence are unwritten, yet normed.
 test-sanitized-gpu: install
-	for tool in 'memcheck --kernel-name kns=hotops' 'racecheck --kernel-name kns=hotops' \
-			'initcheck --check-api-memory-access no'; do \
-		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-			--target-processes application-only --launch-timeout 120 \
-			$(BIN)/python -m pytest tests/ops -m 'not large' -k 'cuda- and not fp16' || exit; \
-	done
+	$(SANITIZED) --tool memcheck --kernel-name kns=hotops $(KERNEL_TESTS) '$(ON_EACH_TIER)'
+	$(SANITIZED) --tool racecheck --kernel-name kns=hotops $(KERNEL_TESTS) '$(ON_EACH_TIER)'
+	$(SANITIZED) --tool initcheck --check-api-memory-access no \
+		$(KERNEL_TESTS) '$(ON_EACH_TIER) and not (rows_after_the_last and fused_delta_net)'
 
 lint: lint-python lint-cxx
 

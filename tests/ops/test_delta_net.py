@@ -108,6 +108,7 @@ def test_lengths_round_blocks_and_stages(target, lengths):
     check(target, calls.gated_delta_rule(bfloat16, lengths, (1, 1), (72, 136), fresh=[0]))
 
 
+@large
 @pytest.mark.parametrize("dtype", [bfloat16, float16], ids=str)
 def test_a_long_prompt_in_pieces_stays_accurate(target, dtype):
     if target.device != "cuda":

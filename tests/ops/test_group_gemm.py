@@ -61,7 +61,8 @@ def test_experts_may_share_their_weights(target):
     call = group_gemm(bfloat16, [9, 20], 16, 16).to(target.device)
     weights = call["weights"][:1].expand(2, -1, -1)
     result = hotops.moe_group_gemm(call["x"], weights, call["expert_sizes"])
-    torch.testing.assert_close(result, call["x"] @ weights[0].T, atol=0.02, rtol=0.02)
+    expected = call["x"].cpu() @ weights[0].cpu().T
+    torch.testing.assert_close(result.cpu(), expected, atol=0.02, rtol=0.02)
 
 
 @pytest.mark.parametrize("too_many", [12, 2**31 - 1, 2**62])

@@ -5,6 +5,7 @@ import torch
 from vllm import SamplingParams
 
 from hotops import _control
+from hotops._vllm.forward import FusedForward
 from hotops._vllm.report import HOST_WORK, SAMPLING
 from vllm_host.engines import (
     HYBRID,
@@ -44,6 +45,15 @@ def test_a_batch_is_kept_while_its_requests_stay(tmp_path, monkeypatch):
         outputs = llm.generate(requests, [greedy(n) for n in (70, 20, 45)], use_tqdm=False)
     assert_right(saved, outputs)
     assert [batch.num_reqs for batch in fresh] == [3, 3, 2, 1]
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_moe"])
+def test_short_prompts_beside_decodes_replay_a_graph(tmp_path, monkeypatch, family):
+    saved = checkpoint(tmp_path, family)
+    with engine(saved, max_num_batched_tokens=32) as llm:
+        monkeypatch.setattr(FusedForward, "__call__", lambda *_: pytest.fail("a step was eager"))
+        outputs = generate(llm, prompts([1, 70, 5, 2, 41, 1, 33, 3, 17]))
+    assert_right(saved, outputs)
 
 
 def test_a_thinking_budget_keeps_the_first_runner(tmp_path):

@@ -15,7 +15,7 @@ def _is_disabled() -> bool:
 
 
 def before_platform() -> None:
-    """A platform plugin that names no platform: nothing else runs before vLLM needs its extension."""
+    """A platform plugin that names none: no other hook runs before vLLM needs its extension."""
     if not _is_disabled():
         from hotops._vllm.cuda_stubs import stub_missing_libraries
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from vllm.config import CUDAGraphMode
 
-from hotops._layers import Attention, UnsupportedError
+from hotops._layers import Attention, DeltaNet, UnsupportedError
 from hotops._ops.linear import linear
 from hotops._vllm.backends import PagedBackend, RecurrentBackend
 from hotops._vllm.coverage import uncovered_settings
@@ -37,11 +37,13 @@ def adopt(model: Any, config: Any, prefix: str) -> Report:
     # The blocks are fused already, and leave a compiler nothing to do, nor pieces to capture.
     module.do_not_compile = True
     compilation = config.compilation_config
-    if compilation.cudagraph_mode.has_piecewise_cudagraphs():
+    if had_pieces := compilation.cudagraph_mode.has_piecewise_cudagraphs():
         compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
 
     blocks = Counter(BLOCKS[type(block)] for layer in decoder.layers for block in layer)
     report = Report({**blocks, HEAD: 1}, dict(LEFT_ALWAYS))
+    # Such a graph has room for a sequence a token, and the delta rule would launch blocks for each.
+    report.wants_mixed_graphs = had_pieces and BLOCKS[DeltaNet] not in blocks
     report.add(SAMPLING, sampler_obstacle(config))
     report.add(HOST_WORK, runner_obstacle(config))
     if language_model is not model:

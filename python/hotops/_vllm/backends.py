@@ -35,12 +35,12 @@ class MetadataBuilder(AttentionMetadataBuilder):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         graphs = self.vllm_config.compilation_config.cudagraph_mode
-        self._graphs_serve_any_batch = graphs.mixed_mode().has_full_cudagraphs()
+        self.graphs_serve_any_batch = graphs.mixed_mode().has_full_cudagraphs()
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, **_: Any) -> Metadata:
         common = common_attn_metadata
         tokens = common.num_actual_tokens
-        longest = tokens if self._graphs_serve_any_batch else common.max_query_len
+        longest = tokens if self.graphs_serve_any_batch else common.max_query_len
         return Metadata(
             Pages(common.slot_mapping, common.block_table_tensor, common.seq_lens),
             common.query_start_loc,

@@ -26,6 +26,7 @@ logger = logging.getLogger("vllm.hotops")
 class Report:
     replaced: dict[str, int] = field(default_factory=dict)
     left: dict[str, str] = field(default_factory=dict)  # each part, and why
+    wants_mixed_graphs: bool = False
 
     def add(self, part: str, obstacle: str | None) -> None:
         if obstacle:

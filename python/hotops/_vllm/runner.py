@@ -12,6 +12,7 @@ from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.gpu.input_batch import combine_sampled_and_draft_tokens, prepare_pos_seq_lens
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
+from hotops._vllm.mixed_graphs import capture_both_kinds
 from hotops._vllm.report import HOST_WORK, SAMPLING, Report
 from hotops._vllm.sampler import Sampler
 
@@ -44,6 +45,12 @@ def _unless_replaying(build_metadata: Callable[..., Any]) -> Callable[..., Any]:
 class Runner(GPUModelRunner):
     # The last step's tokens by request, and its batch, if it only decoded.
     _decoded: tuple[dict[str, int], Any] | None = None
+
+    def capture_model(self) -> int:
+        capture: Callable[[], int] = super().capture_model
+        if self.get_model().hotops_report.wants_mixed_graphs:
+            return capture_both_kinds(self, capture)
+        return capture()
 
     def add_requests(self, scheduler_output: Any) -> None:
         """Without new ones, vLLM would only upload the same sampling options again."""
