@@ -56,6 +56,13 @@ def test_ops(command, device, tmp_path):
     assert "| sample batch 1 |" in command("bench", "report", tmp_path / "ops.json").out
 
 
+def test_a_peers_log_stays_out_of_the_json(command, monkeypatch):
+    monkeypatch.setattr(torch_ops, "rms_norm", lambda **_: print("INFO loading") or (lambda: None))
+    outcome = command("bench", "ops", "rms_norm 1", "--json")
+    assert "us" in outcome.json()["rows"][0]["peers"]["torch"]
+    assert "INFO loading" in outcome.err
+
+
 def test_a_peer_that_fails_is_reported(command, monkeypatch):
     monkeypatch.setattr(torch_ops, "rms_norm", lambda **_: lambda: 1 / 0)
     outcome = command("bench", "ops", "rms_norm 1")

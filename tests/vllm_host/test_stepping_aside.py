@@ -18,6 +18,7 @@ from vllm_host.engines import (
     ON_CUDA,
     assert_right,
     checkpoint,
+    cpu_only,
     cuda_only,
     engine,
     generate,
@@ -50,12 +51,12 @@ def test_lora(llama):
     assert_left_to_vllm(llama, "LoRA", tolerance=0.1, enable_lora=True, dtype="bfloat16")
 
 
+@cpu_only  # On CUDA, vLLM's own delta net would tune its kernels for minutes.
 def test_a_state_in_bfloat16(tmp_path):
     rope = dict(rope_type="default", rope_theta=100.0, partial_rotary_factor=0.375)
     rope["mrope_section"] = [2, 2, 2]
-    heads = dict(head_dim=32, linear_key_head_dim=128, linear_value_head_dim=128)
-    saved = checkpoint(tmp_path, HYBRID, **heads, rope_parameters=rope)
-    with engine(saved, dtype="bfloat16", enforce_eager=True, gdn_prefill_backend="triton") as llm:
+    saved = checkpoint(tmp_path, HYBRID, head_dim=32, rope_parameters=rope)
+    with engine(saved, dtype="bfloat16", enforce_eager=True) as llm:
         assert "--mamba-ssm-cache-dtype float32" in report_of(llm).left["the whole model"]
 
 

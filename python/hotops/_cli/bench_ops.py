@@ -1,5 +1,7 @@
 """`hotops bench ops`."""
 
+import sys
+from contextlib import redirect_stdout
 from typing import Annotated, Any
 
 import typer
@@ -39,7 +41,7 @@ def bench_ops(
     where = find_device(device)
     cases = find_cases(where, patterns or ())
     names = peers.installed(where) if with_peers else []
-    with confined(where, sms):
+    with confined(where, sms), redirect_stdout(sys.stderr):  # vLLM logs to stdout.
         report, ceilings = begin_report("ops", where, dtype.in_torch(), sms)
         report["versions"] |= {name: peers.version_of(name) for name in names}
         report["rows"] = []
