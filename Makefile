@@ -103,10 +103,12 @@ test-sanitized: install
 		$(PYTEST) $(PYTEST_ARGS) --capture sys tests/ops -m 'not large' -k 'cpu- and not fp16'
 
 # The portable tier on the CPU, at 32 and 64 lanes, then the sm80 tier and clusters.
-# Only the kernels are instrumented.
+# Only the kernels are instrumented. AT_32_LANES narrows the first run by a pattern of pytest's -k.
+AT_32_LANES = lanes32
 test-emulated: install
 	$(WITH_ASAN) $(PYTEST) $(PYTEST_ARGS) --capture sys tests/ops tests/emulator tests/fitting \
-		--emulate lanes32 --emulate lanes64 -k 'not fp16 and not (lanes32 and fp32)'
+		--emulate lanes32 --emulate lanes64 \
+		-k 'not fp16 and (not lanes32 or (not fp32 and ($(AT_32_LANES))))'
 	$(WITH_ASAN) $(PYTEST) $(PYTEST_ARGS) --capture sys tests/ops --emulate sm90 -k 'not fp16 and not fp32'
 
 # vLLM pins its own torch, so it gets an environment of its own.
