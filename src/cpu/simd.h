@@ -281,9 +281,14 @@ HOTOPS_INLINE int64_t index_of(float value, const T* x, int64_t length) {
   return i;
 }
 
+// Into L2, which can wait for many more lines at once than L1.
 template <class T>
 HOTOPS_INLINE void prefetch(const T* from, int64_t length) {
-  for (int64_t i = 0; i < length; i += kCacheLine / sizeof(T)) __builtin_prefetch(from + i);
+  constexpr int kForReading = 0;
+  constexpr int kIntoL2 = 2;
+  for (int64_t i = 0; i < length; i += kCacheLine / sizeof(T)) {
+    __builtin_prefetch(from + i, kForReading, kIntoL2);
+  }
 }
 
 }  // namespace hotops::HOTOPS_ISA

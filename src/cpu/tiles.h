@@ -97,11 +97,11 @@ HOTOPS_INLINE void dot_tile(const T* const* a, const T* const* b, const T* const
   for (int r = 0; r < Rows; ++r) finish(r, sums_of(sums[r]));
 }
 
-// Covers [first, end) with calls of body(row, rows), where `rows` is a compile-time power of two.
+// Covers [first, end) with calls of body(row, rows), where `rows` is known to the compiler.
 template <int Rows = kDotRows, class Body>
 HOTOPS_INLINE void for_each_row_tile(int first, int end, Body body) {
   for (; first + Rows <= end; first += Rows) body(first, std::integral_constant<int, Rows>{});
-  if constexpr (Rows > 1) for_each_row_tile<Rows / 2>(first, end, body);
+  if constexpr (Rows > 1) for_each_row_tile<Rows - 1>(first, end, body);
 }
 
 // ---- Panel tiles: one side is transposed into panels, and the other's values are broadcast.

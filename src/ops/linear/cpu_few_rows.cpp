@@ -5,7 +5,7 @@
 namespace hotops::HOTOPS_ISA {
 namespace {
 
-constexpr int kPrefetchBytes = 512;
+constexpr int kPrefetchBytes = 2048;
 
 // A tile takes one weight row from each of four distant runs. The hardware's prefetcher follows
 // four long streams twice as fast as it does four neighbouring rows.
