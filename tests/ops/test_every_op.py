@@ -83,12 +83,27 @@ def test_threads_and_streams_do_not_disturb_each_other(device):
         assert all(same(a, b).all() for a, b in zip(expected, actual, strict=True))
 
 
-@pytest.mark.parametrize("threads", [1, 3])
-@pytest.mark.parametrize("op", OPS)
-def test_any_number_of_cpu_threads(op, threads):
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
+def assert_threads_change_nothing(call, counts):
+    before, outcomes = torch.get_num_threads(), []
     try:
-        check(available_targets()[0], example(op, tokens=70))
+        for threads in counts:
+            torch.set_num_threads(threads)
+            outcomes.append(call.to("cpu").run())
+        check(available_targets()[0], call)
     finally:
         torch.set_num_threads(before)
+    for outcome in outcomes[1:]:
+        assert all(same(outcome[name], x).all() for name, x in outcomes[0].items())
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_any_number_of_cpu_threads(op):
+    assert_threads_change_nothing(example(op, tokens=70), [1, 3])
+
+
+@pytest.mark.parametrize(
+    "lengths", [[700], [0, 1500, 3, 0, 140], [90] * 3, [0, 9] * 15], ids=lambda x: str(x[:3])
+)
+def test_cpu_threads_may_part_anywhere_in_a_decode(lengths):
+    call = calls.attention(bfloat16, lengths, None, (33, 11), 32, extras=["alibi_slopes"])
+    assert_threads_change_nothing(call, [1, 2, 5, 16])

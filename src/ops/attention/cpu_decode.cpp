@@ -1,5 +1,5 @@
-// One query a sequence. A task is a piece of one KV head's context: it reads each key and value
-// once, where they lie, for all the query heads that share them.
+// One query a sequence. A unit of work is a piece of one KV head's context: it reads each key and
+// value once, where they lie, for all the query heads that share them.
 #include "cpu/threads.h"
 #include "ops/attention/cpu.h"
 
@@ -11,12 +11,15 @@ constexpr int kValueVectors = 4;
 
 // Contexts are cut by the problem alone, so that the result is the same for any number of threads.
 constexpr int kLeastPieceKeys = 128;
-constexpr int kEnoughTasks = 256;
+constexpr int kEnoughUnits = 256;
 
-// The attention of a group's query heads over some of the keys.
+constexpr int kMostSpanHeads = 8;         // so that their next tiles fit L2
+constexpr int kSequenceCost = kTileKeys;  // in keys, beyond its own
+
+// The attention of neighbouring query heads over some of the keys.
 struct Partial {
-  Softmax* softmax;  // [group]
-  float* sums;       // [group, width]
+  Softmax* softmax;  // [heads]
+  float* sums;       // [heads, width]
   int width;         // the head size in whole vectors
 
   Partial skip(int64_t heads) const { return {softmax + heads, sums + heads * width, width}; }
@@ -84,6 +87,11 @@ struct Tile {
   // The second half is the next tile, to prefetch.
   const T* keys[2 * kTileKeys];
   const T* values[2 * kTileKeys];
+
+  void move_to_next_head(const DecodeProblem& p) {
+    for (const T*& key : keys) key += p.key_cache.stride[2];
+    for (const T*& value : values) value += p.value_cache.stride[2];
+  }
 };
 
 template <int Heads, class T>
@@ -111,24 +119,55 @@ void attend_to_tile(const DecodeProblem& p, int64_t sequence, int first_head, co
   });
 }
 
+// Units of one piece. Their heads take turns tile by tile, as their rows do in most caches.
+struct Span {
+  int64_t sequence;
+  int piece;
+  int first_kv_head;
+  int kv_heads;
+};
+
+// The longest span from `unit` on. Units are numbered by sequence, then piece, then KV head.
+Span span_at(const DecodeProblem& p, int pieces, int64_t unit, int64_t end) {
+  const auto kv_head = static_cast<int>(unit % p.kv_heads);
+  const int64_t piece = unit / p.kv_heads;
+  const int64_t heads = lesser(end - unit, lesser(p.kv_heads - kv_head, kMostSpanHeads));
+  return {piece / pieces, static_cast<int>(piece % pieces), kv_head, static_cast<int>(heads)};
+}
+
+// How many units, from the first on, cost as much as `keys` keys of every head.
+int64_t units_for(const DecodeProblem& p, int pieces, int64_t keys) {
+  const int64_t each = int64_t{pieces} * p.kv_heads;
+  for (int64_t s = 0; s < p.sequences; ++s) {
+    const int64_t cost = int64_t{keys_of(p, s).size()} + kSequenceCost;
+    if (keys < cost) return s * each + (keys * each + cost / 2) / cost;
+    keys -= cost;
+  }
+  return p.sequences * each;
+}
+
 template <class T>
-void attend(const DecodeProblem& p, int64_t sequence, int kv_head, int piece, int pieces,
-            Partial partial) {
-  std::fill_n(partial.softmax, p.group(), Softmax{});
-  std::fill_n(partial.sums, p.group() * partial.width, 0.F);
-  const KeyRange all = keys_of(p, sequence);
+void attend(const DecodeProblem& p, Span span, int pieces, Partial partial) {
+  const int heads = span.kv_heads * p.group();
+  const int first_head = span.first_kv_head * p.group();
+  std::fill_n(partial.softmax, heads, Softmax{});
+  std::fill_n(partial.sums, heads * partial.width, 0.F);
+  const KeyRange all = keys_of(p, span.sequence);
   const int piece_keys = round_up(ceil_div(all.size(), pieces), kTileKeys);
-  const int begin = all.begin + piece * piece_keys;
+  const int begin = all.begin + span.piece * piece_keys;
   const int end = begin + lesser(piece_keys, all.end - begin);
-  const PageWalk<T> pages(p, p.block_size, sequence, kv_head);
+  const PageWalk<T> pages(p, p.block_size, span.sequence, span.first_kv_head);
   for (int key = begin; key < end; key += kTileKeys) {
     Tile<T> tile;
     tile.count = lesser(end - key, kTileKeys);
     tile.distance = all.end - 1 - key;
     pages.locate({key, all.end}, 2 * kTileKeys, tile.keys, tile.values);
-    for_each_row_tile(0, p.group(), [&](int h, auto heads) {
-      attend_to_tile<heads>(p, sequence, kv_head * p.group() + h, tile, partial.skip(h));
-    });
+    for (int group = 0; group < heads; group += p.group()) {
+      if (group > 0) tile.move_to_next_head(p);
+      for_each_row_tile(group, group + p.group(), [&](int h, auto count) {
+        attend_to_tile<count>(p, span.sequence, first_head + h, tile, partial.skip(h));
+      });
+    }
   }
 }
 
@@ -143,13 +182,11 @@ void merge(Partial into, Partial from) {
   }
 }
 
+// `partial` is the head's first piece; the next is `query_heads` on.
 template <class T>
-void finish(const DecodeProblem& p, int64_t sequence, int kv_head, int pieces, Partial partials) {
-  for (int h = 0; h < p.group(); ++h) {
-    const Partial first = partials.skip(h);
-    for (int piece = 1; piece < pieces; ++piece) merge(first, first.skip(piece * p.group()));
-    finish_row<T>(p, p.head_size, sequence, kv_head * p.group() + h, *first.softmax, first.sums);
-  }
+void finish(const DecodeProblem& p, int64_t sequence, int head, int pieces, Partial partial) {
+  for (int piece = 1; piece < pieces; ++piece) merge(partial, partial.skip(piece * p.query_heads));
+  finish_row<T>(p, p.head_size, sequence, head, *partial.softmax, partial.sums);
 }
 
 template <class T>
@@ -162,24 +199,36 @@ void decode(Call& call, const DecodeProblem& p) {
   }
   const int64_t contexts = p.sequences * p.kv_heads;
   const auto pieces = static_cast<int>(
-      lesser(ceil_div(longest, kLeastPieceKeys), ceil_div(kEnoughTasks, contexts)));
-  const Workers workers(call, contexts * pieces, 2 * keys * p.query_heads * p.head_size);
+      lesser(ceil_div(longest, kLeastPieceKeys), ceil_div(kEnoughUnits, contexts)));
 
-  // A whole context is finished at once, so then a partial for each worker is enough.
-  const int64_t rows = (pieces == 1 ? workers.count() : contexts * pieces) * p.group();
+  // Each thread takes one long run of units, so that what one prefetches serves the next.
+  const int64_t tasks = lesser(contexts * pieces, call.context().threads());
+  const Workers workers(call, tasks, 2 * keys * p.query_heads * p.head_size);
+
+  // A whole context is finished at once, so then partials for each worker are enough.
+  const bool whole = pieces == 1;
+  const int64_t rows = (whole ? workers.count() : p.sequences * pieces) * p.query_heads;
   const int width = round_up(p.head_size, kLanes);
   const Partial partials{call.scratch<Softmax>(rows), call.scratch<float>(rows * width), width};
   workers.run([&](int64_t task, int64_t worker) {
-    const int64_t sequence = task / pieces / p.kv_heads;
-    const int kv_head = task / pieces % p.kv_heads;
-    const Partial partial = partials.skip((pieces == 1 ? worker : task) * p.group());
-    attend<T>(p, sequence, kv_head, task % pieces, pieces, partial);
-    if (pieces == 1) finish<T>(p, sequence, kv_head, 1, partial);
+    const int64_t cost = keys + p.sequences * kSequenceCost;
+    const int64_t end = units_for(p, pieces, cost * (task + 1) / tasks);
+    for (int64_t unit = units_for(p, pieces, cost * task / tasks); unit < end;) {
+      const Span span = span_at(p, pieces, unit, end);
+      const Partial partial = partials.skip(whole ? worker * p.query_heads : unit * p.group());
+      attend<T>(p, span, pieces, partial);
+      for (int h = 0; whole && h < span.kv_heads * p.group(); ++h) {
+        finish<T>(p, span.sequence, span.first_kv_head * p.group() + h, 1, partial.skip(h));
+      }
+      unit += span.kv_heads;
+    }
   });
-  if (pieces == 1) return;
-  share_evenly(call, contexts, rows * width, [&](int64_t begin, int64_t end) {
+  if (whole) return;
+  share_evenly(call, p.sequences * p.query_heads, rows * width, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
-      finish<T>(p, i / p.kv_heads, i % p.kv_heads, pieces, partials.skip(i * pieces * p.group()));
+      const int64_t sequence = i / p.query_heads;
+      const auto head = static_cast<int>(i % p.query_heads);
+      finish<T>(p, sequence, head, pieces, partials.skip(sequence * pieces * p.query_heads + head));
     }
   });
 }
