@@ -29,27 +29,35 @@ CXX_FILES := $(shell find examples include src tests -name '*.h' -o -name '*.cpp
 # The name changes with the architectures, so that asking for others rebuilds.
 INSTALLED := $(VENV)/.installed-$(shell echo '$(HOTOPS_CUDA_ARCHS)' | tr -cd 0-9)
 
-.PHONY: run install test test-long test-core test-sanitized test-sanitized-gpu test-emulated test-clang \
-	install-vllm test-vllm dist test-wheel test-installs lint lint-python lint-cxx format clean
+.PHONY: run install install-dependencies install-vllm test test-long test-core test-sanitized \
+	test-sanitized-gpu test-emulated test-clang test-vllm dist test-wheel test-installs \
+	lint lint-python lint-cxx format clean
 
 run: install
 	$(BIN)/hotops generate -- $(MODEL) "$$PROMPT"
 
 install: $(INSTALLED)
 
+# Enough for the C++ library. The file lists every package that pyproject.toml asks for.
 $(VENV)/.build-tools: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet tomli cmake ninja
-	$(BIN)/python -c 'import tomli; project = tomli.load(open("pyproject.toml", "rb")); \
-		print(*project["build-system"]["requires"], sep="\n")' > $@.txt
-	grep -v cutlass $@.txt | $(BIN)/pip install --requirement /dev/stdin
+	$(BIN)/python -c 'import tomli; file = tomli.load(open("pyproject.toml", "rb")); \
+		print(*file["build-system"]["requires"], *file["project"]["dependencies"], \
+			*sum(file["project"]["optional-dependencies"].values(), []), sep="\n")' > $@.txt
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(CUTLASS_DIR) "$$(grep cutlass $@.txt)"
 	mv $@.txt $@
 
-$(INSTALLED): $(VENV)/.build-tools $(SOURCES)
+install-dependencies: $(VENV)/.dependencies
+
+$(VENV)/.dependencies: $(VENV)/.build-tools
+	grep -v -e cutlass -e hotops $< | $(BIN)/pip install --requirement /dev/stdin
+	touch $@
+
+$(INSTALLED): $(VENV)/.dependencies $(SOURCES)
 	rm -f $(VENV)/.installed-*
 	@echo "Building hotops. The first time takes a few minutes."
-	$(INSTALL) --quiet --config-settings cmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON '.[dev]'
+	$(INSTALL) --quiet --config-settings cmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON .
 	touch $@
 
 test: install
@@ -59,7 +67,7 @@ test-long: install
 	$(PYTEST) $(PYTEST_ARGS) -m hypothesis --hypothesis-profile long
 
 # The tests and the example see only the installed package, which is moved first.
-test-core: install
+test-core: $(VENV)/.build-tools
 	rm -rf build/package build/package-moved
 	cmake -S . -B build/library -G Ninja -DCMAKE_DISABLE_FIND_PACKAGE_Python=ON --no-warn-unused-cli
 	cmake --build build/library
@@ -97,7 +105,7 @@ test-sanitized: install
 	HOTOPS_CUDA_ARCHS=none $(INSTALL) --quiet --no-deps --upgrade --target build/sanitized/site . \
 		--config-settings cmake.define.HOTOPS_AVX512=$(AVX512) \
 		--config-settings build-dir=build/sanitized/cmake --config-settings install.strip=false \
-		--config-settings cmake.define.CMAKE_CXX_FLAGS_RELEASE=-O1 \
+		--config-settings cmake.define.CMAKE_CXX_FLAGS_RELEASE=-Og \
 		--config-settings cmake.define.CMAKE_CXX_FLAGS='-g1 -fsanitize=address,undefined -fno-sanitize-recover=all'
 	$(WITH_ASAN) PYTHONPATH=build/sanitized/site \
 		$(PYTEST) $(PYTEST_ARGS) --capture sys tests/ops -m 'not large' -k 'cpu- and not fp16'
