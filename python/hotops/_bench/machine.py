@@ -12,10 +12,13 @@ import torch
 from hotops import __version__, _control
 from hotops._bench.costs import Cost
 from hotops._bench.timing import Call, time_calls
+from hotops._ops.linear import linear
 
 # Far more than any cache holds, and enough to hide a kernel's start and end.
 STREAMED_BYTES = {"cuda": 1 << 31, "cpu": 1 << 29}
 MATMUL_SIDE = {"cuda": 8192, "cpu": 512}
+# Other programs take turns on a CPU's cores and memory, and a ceiling is what it does without them.
+ROUNDS = {"cuda": 1, "cpu": 3}
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Ceilings:
 
 
 def measure_ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
-    """Each is the best of several torch ops, since no one of them wins everywhere."""
+    """Each is the best of several ops, since no one of them wins everywhere."""
     size = STREAMED_BYTES[device.type]
     read, tensor_core_read = _read_gbps(size, device)
     copy, matmul = size / copy_us(size, device) / 1e3, _matmul_tflops(device, dtype)
@@ -50,12 +53,15 @@ def _read_gbps(size: int, device: torch.device) -> tuple[float, float]:
         partial(torch.dot, *matrix.view(2, -1)),
         partial(torch.mv, matrix, matrix[0]),
     ]
+    if device.type == "cpu":
+        plain.append(partial(linear, halves[:1], halves))  # torch alone leaves bandwidth unused
+        return size / _least_us(plain, device) / 1e3, 0
     products = [partial(torch.nn.functional.linear, halves[:rows], halves) for rows in (1, 8)]
+    return size / _least_us(plain, device) / 1e3, size / _least_us(products, device) / 1e3
 
-    def best(calls: Sequence[Call]) -> float:
-        return max(size / time_calls([call], device) / 1e3 for call in calls)
 
-    return best(plain), best(products) if device.type == "cuda" else 0
+def _least_us(calls: Sequence[Call], device: torch.device) -> float:
+    return min(time_calls([call], device) for _ in range(ROUNDS[device.type]) for call in calls)
 
 
 def copy_us(moved: int, device: torch.device, copies: int = 1) -> float:
@@ -72,9 +78,11 @@ def _matmul_tflops(device: torch.device, dtype: torch.dtype) -> float:
     if device.type == "cpu":
         side *= round(torch.get_num_threads() ** (1 / 3))
         dtypes.add(torch.float32)  # the fastest where there are no instructions for 16 bits
-    operands = (torch.randn(2, side, side, device=device, dtype=each) for each in dtypes)
-    best = min(time_calls([partial(torch.mm, x, y.T)], device) for x, y in operands)
-    return 2 * side**3 / best / 1e6
+    operands = [torch.randn(2, side, side, device=device, dtype=each) for each in dtypes]
+    products: list[Call] = [partial(torch.mm, x, y.T) for x, y in operands]
+    if device.type == "cpu":
+        products += [partial(linear, x, y) for x, y in operands]
+    return 2 * side**3 / _least_us(products, device) / 1e6
 
 
 def describe(device: torch.device) -> dict[str, Any]:
