@@ -1,6 +1,7 @@
 """The benchmarks, at sizes too small to mean anything. No test here asserts a time."""
 
 import json
+from itertools import count
 
 import pytest
 import torch
@@ -33,11 +34,14 @@ def small_sizes(monkeypatch):
 
 @pytest.fixture
 def steady_clock(monkeypatch):
-    """Generating takes a second, and a millisecond for each new token."""
+    """A prompt takes a second, or two for a streamer, and each new token a millisecond."""
     generate = requests.generate
 
-    def timed(model, request, new_tokens):
-        generate(model, request, new_tokens)
+    def timed(model, request, new_tokens, stopwatch=None):
+        generate(model, request, new_tokens, stopwatch)
+        if stopwatch is not None:
+            assert len(stopwatch.times) == 1 + new_tokens
+            stopwatch.times[:] = [0] + [2 + token / 1000 for token in range(new_tokens)]
         return 1 + new_tokens / 1000
 
     monkeypatch.setattr(requests, "generate", timed)
@@ -114,6 +118,22 @@ def test_a_dense_model_beside_its_peers(command, device, tmp_path):
     text = command(*arguments, device, "--breakdown").out
     assert "1,000 (1.00x)" in text
     assert "fused_linear lm_head (64 to 256)" in text
+
+
+def test_the_prompts_time_stays_out_of_decode_on_the_cpu(command, monkeypatch):
+    generate, prompt_seconds = requests.generate, count(1)
+
+    def unsteady(model, request, new_tokens, stopwatch=None):
+        generate(model, request, new_tokens, stopwatch)
+        prompt = next(prompt_seconds)
+        if stopwatch is not None:
+            stopwatch.times[:] = [0] + [prompt + token / 1000 for token in range(new_tokens)]
+        return prompt + new_tokens / 1000
+
+    monkeypatch.setattr(requests, "generate", unsteady)
+    options = "--layers 1 --decode 1x8 --tokens 2 --device cpu --no-peers --json"
+    (row,) = command("bench", "model", "smollm2-135m", *options.split()).json()["rows"]
+    assert row["tokens_per_s"] == pytest.approx(1000)
 
 
 def test_a_shape_that_cannot_fit(command, monkeypatch):

@@ -1,7 +1,6 @@
 """A checkpoint's timed answers to one prompt."""
 
 import math
-import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +9,7 @@ import transformers
 from torch import Tensor
 
 from hotops._bench.models import load_checkpoint, loading
+from hotops._bench.timing import Stopwatch
 
 _WARM_UP_TOKENS = 4
 
@@ -28,23 +28,6 @@ class Answer:
             "first_token_ms": first * 1e3,
             "tokens_per_s": len(later) / (later[-1] - first) if later else None,
         }
-
-
-class _Stopwatch:
-    """A streamer that notes when the prompt and then each token come, and passes them on."""
-
-    def __init__(self, printer: Any) -> None:
-        self._printer = printer
-        self.times: list[float] = []
-
-    def put(self, tokens: Tensor) -> None:
-        self.times.append(time.perf_counter())
-        if self._printer is not None:
-            self._printer.put(tokens)
-
-    def end(self) -> None:
-        if self._printer is not None:
-            self._printer.end()
 
 
 class Conversation:
@@ -78,7 +61,7 @@ class Conversation:
         printer = transformers.TextStreamer(
             self._tokenizer, skip_prompt=True, skip_special_tokens=True
         )
-        stopwatch = _Stopwatch(printer if streams else None)
+        stopwatch = Stopwatch(printer if streams else None)
         torch.manual_seed(seed)
         sequence = self._generate(self._prompt, options | {"streamer": stopwatch})
         text = self._tokenizer.decode(sequence[0, self.prompt_length :], skip_special_tokens=True)

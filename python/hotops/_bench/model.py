@@ -12,7 +12,7 @@ from hotops._bench import llama_cpp
 from hotops._bench.breakdown import break_down, profiler
 from hotops._bench.machine import Ceilings
 from hotops._bench.models import require_patch, weight_bytes
-from hotops._bench.requests import Request, generate, seconds_per_step
+from hotops._bench.requests import Request, generate, model_seconds_per_step
 from hotops._bench.steps import Step, observe_step
 from hotops._bench.timing import attempt
 from hotops._transformers import unpatch
@@ -113,10 +113,10 @@ def _unpatched(model: Any, steps: int, request: Request) -> dict[str, Any]:
 def _timed(model: Any, request: Request, steps: int) -> dict[str, Any]:
     if model.device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
-        seconds = seconds_per_step(partial(generate, model), request, steps)
+        seconds = model_seconds_per_step(model, request, steps)
         peak = torch.cuda.max_memory_allocated()
     else:
-        seconds = seconds_per_step(partial(generate, model), request, steps)
+        seconds = model_seconds_per_step(model, request, steps)
         peak = weight_bytes(model) + _cpu_peak_bytes(model, request)
     speed = request.tokens_per_step / seconds
     return {"tokens_per_s": speed, "step_us": seconds * 1e6, "peak_bytes": peak}

@@ -36,6 +36,23 @@ def time_calls(calls: Sequence[Call], device: str | torch.device = "cuda") -> fl
     return statistics.median(samples) / (repeats * len(calls))
 
 
+class Stopwatch:
+    """A streamer that notes when the prompt and then each token come, and passes them on."""
+
+    def __init__(self, printer: Any = None) -> None:
+        self._printer = printer
+        self.times: list[float] = []
+
+    def put(self, tokens: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+        if self._printer is not None:
+            self._printer.put(tokens)
+
+    def end(self) -> None:
+        if self._printer is not None:
+            self._printer.end()
+
+
 def attempt(measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     """One measurement that fails must not cost a long run all the others."""
     try:
