@@ -5,7 +5,8 @@
 namespace hotops::HOTOPS_ISA {
 namespace {
 
-constexpr int kPrefetchBytes = 2048;
+// Wider vectors reach the end of what was fetched sooner.
+constexpr int kPrefetchBytes = 128 * kLanes;
 
 // A tile takes one weight row from each of four distant runs. The hardware's prefetcher follows
 // four long streams twice as fast as it does four neighbouring rows.
