@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from hotops._vllm_patch import files, transaction
@@ -114,6 +114,7 @@ FILES = st.dictionaries(st.sampled_from(["a.py", "sub/b.py", "E=8,N=16 é.json"]
 
 
 @given(FILES, st.lists(FILES, min_size=1, max_size=3))
+@example({"a.py": Contents(b"A = 1", 0o755)}, [{"a.py": Contents(b"A = 1", 0o644)}])
 def test_revert_undoes_any_applies(originals, patches):
     with tempfile.TemporaryDirectory() as name:
         tree = tree_of(Path(name), originals)

@@ -65,8 +65,10 @@ def revert(tree: Tree, keep_changed: bool) -> dict[str, FileState]:
         _require_unchanged(tree, states)
     _require_writable(tree, states)
     for name, state in states.items():
-        if state == "patched":
-            files.write(tree.path(name), backup.entries[name].original)
+        original = backup.entries[name].original
+        # A state speaks of the bytes, so an "original" file may still have another mode.
+        if state != "changed since" and files.read(tree.path(name)) != original:
+            files.write(tree.path(name), original)
         files.discard_draft(tree.path(name))
     _remove_empty(tree, backup.added_folders)
     files.write(tree.path(BACKUP), None)
