@@ -37,14 +37,15 @@ struct Handover {
   Barrier full[Stages];
   Barrier empty[Stages];
 
-  HOTOPS_DEVICE void init(int writers, int reading_warps) {
+  HOTOPS_DEVICE void init(int writers, int readers) {
     for (int stage = 0; stage < Stages; ++stage) {
       full[stage].init(writers);
-      empty[stage].init(reading_warps);
+      empty[stage].init(readers);
     }
   }
   HOTOPS_DEVICE void await_full(Ring<Stages> at) { full[at.stage].wait(at.parity); }
   HOTOPS_DEVICE void await_empty(Ring<Stages> at) { empty[at.stage].wait(at.parity ^ 1); }
+  // For what only products read: a warp counts as one reader.
   HOTOPS_DEVICE void release(Ring<Stages> at) {
     if (elect_one()) empty[at.stage].arrive();
   }
@@ -74,10 +75,8 @@ struct Shared {
     job_handover.await_full(at);
     return jobs[at.stage];
   }
-  HOTOPS_DEVICE void release_job(Ring<kQueuedJobs> at) {
-    __syncwarp();
-    job_handover.release(at);
-  }
+  // Every thread reads a job, so every thread must let go of it.
+  HOTOPS_DEVICE void release_job(Ring<kQueuedJobs> at) { job_handover.empty[at.stage].arrive(); }
 };
 
 // One warp loads a job's keys or values. Whatever is not live is asked of page -1, for which the
@@ -151,15 +150,15 @@ HOTOPS_DEVICE void take_jobs_and_load_keys(const AnyAttention& p, const Plan& pl
   int index = static_cast<int>(blockIdx.x);
   Ring<S::kStages> ring;
   for (Ring<kQueuedJobs> at;; at.advance()) {
-    Job& job = shared.jobs[at.stage];
     shared.job_handover.await_empty(at);
     if (elect_one()) {
-      job = {index < count ? plan.tiles[index / p.kv_heads] : Tile{}, index % p.kv_heads};
+      const Tile tile = index < count ? plan.tiles[index / p.kv_heads] : Tile{};
+      shared.jobs[at.stage] = {tile, index % p.kv_heads};
       shared.job_handover.full[at.stage].arrive();
     }
-    __syncwarp();
     if (index >= count) return;
-    load_steps<S>(p, job, maps, shared.keys, shared.key_handover, ring);
+    load_steps<S>(p, shared.await_job(at), maps, shared.keys, shared.key_handover, ring);
+    shared.release_job(at);
     if (lane_index() == 0) index = static_cast<int>(gridDim.x) + atomicAdd(&plan.counts->taken, 1);
     index = shuffle(index, 0);
   }
@@ -374,7 +373,7 @@ __global__ void __launch_bounds__(S::kShape.threads(), 1)
     for (auto& handover : shared.query_handover) handover.init(kConsumerRows, kWarpgroupWarps);
     shared.key_handover.init(1, kConsumerWarps);
     shared.value_handover.init(1, kConsumerWarps);
-    shared.job_handover.init(1, kConsumerWarps + kWarpgroupWarps - 1);
+    shared.job_handover.init(1, thread_count());
     publish_barriers();
   }
   block_barrier();
