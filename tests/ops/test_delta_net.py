@@ -162,9 +162,11 @@ def test_padding_changes_no_state(target, build, lengths, options, slots, pad_sl
 
 
 @pytest.mark.parametrize("build", BUILDERS)
-def test_rows_after_the_last_sequence_are_ignored(target, build):
+def test_rows_after_the_last_sequence_are_left_alone(target, build, monkeypatch):
     call = build(bfloat16, [3, 70], cu_seqlens=calls.starts([3, 40]))
     check(target, call, nan_results=True)
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda x, shape: x.new_full(shape, 7))
+    assert (call.to(target.device).run()["result"][43:] == 7).all()
 
 
 @pytest.mark.parametrize("build", BUILDERS)

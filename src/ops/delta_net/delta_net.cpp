@@ -185,6 +185,8 @@ void fused_delta_net(Context& context, const Tensor& out, const Tensor& qkv, con
   delta_rule_kernel.run(call, rule_problem(out, q, k, v, raw, state, packed));
   NormProblem gated_norm = norm_problem(out, out, norm, z);
   gated_norm.keeps_zero_rows = true;
+  if (sequences.cu_seqlens) gated_norm.live_tokens = sequences.cu_seqlens.slice(0, packed.count, 1);
+  gated_norm.token_rows = heads;
   if (tokens > 0) norm_kernel.run(call, gated_norm);
 }
 

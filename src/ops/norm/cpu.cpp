@@ -21,7 +21,8 @@ void norm_row(const NormProblem& p, int64_t row) {
 }
 
 void run(Call& call, const NormProblem& p) {
-  share_evenly(call, p.rows, 2 * p.rows * p.width, [&](int64_t begin, int64_t end) {
+  const int64_t rows = p.live_rows();
+  share_evenly(call, rows, 2 * rows * p.width, [&](int64_t begin, int64_t end) {
     with_float_type(p.dtype, [&](auto type) {
       for (int64_t row = begin; row < end; ++row) norm_row<decltype(type)>(p, row);
     });

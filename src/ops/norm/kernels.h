@@ -20,9 +20,16 @@ struct NormProblem : NormShape {
   Rows out;  // may be x
   Rows x;
   Rows residual;  // if present, x is first added to it, and the rounded sum is what is normalised
-  Rows gate;      // optional
+  Rows gate;      // optional, and never beside a residual
   NormFactor factor;
   bool keeps_zero_rows = false;  // even where the gate is NaN, as it may be in padding
+  View<1> live_tokens;           // optional; one integer. Later tokens are neither read nor written
+  int64_t token_rows = 1;
+
+  HOTOPS_INLINE int64_t live_rows() const {
+    if (!live_tokens) return rows;
+    return lesser(lesser(greater(live_tokens.integer(0), 0), rows) * token_rows, rows);
+  }
 };
 
 extern Kernel<NormProblem, NormPolicy> norm_kernel;

@@ -14,23 +14,24 @@ __global__ void __launch_bounds__(NormPolicy::kMaxThreads)
   const int lanes = 1 << lane_bits;
   const int64_t row =
       int64_t{blockIdx.x} * (thread_count() >> lane_bits) + (thread_index() >> lane_bits);
-  const int64_t width = row < p.rows ? p.width : 0;  // threads past the end only join the sum
   const int first = (thread_index() & (lanes - 1)) * P::kLength;
   const int step = lanes * P::kLength;
   const T* x = p.x.at<T>(row);
   T* residual = p.residual ? p.residual.at<T>(row) : nullptr;
   T* out = p.out.at<T>(row);
   const T* gate = p.gate ? p.gate.at<T>(row) : nullptr;
+  const T* side = residual != nullptr ? residual : gate;
   await_previous_kernel();
+  const int64_t width = row < p.live_rows() ? p.width : 0;  // other threads only join the sum
 
   // Ask for everything before using anything.
   P held[kHeld];
-  P addends[kHeld];
+  P sides[kHeld];
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) {
     if (first + i * step >= width) continue;
     held[i] = P::load(x + first + i * step);
-    if (residual != nullptr) addends[i] = P::load(residual + first + i * step);
+    if (side != nullptr) sides[i] = P::load(side + first + i * step);
   }
   typename P::Values first_weight{};
   if (first < width) first_weight = P::load_either(p.factor.weight, first);
@@ -50,7 +51,7 @@ __global__ void __launch_bounds__(NormPolicy::kMaxThreads)
   };
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) {
-    if (first + i * step < width) take(held[i], addends[i], first + i * step);
+    if (first + i * step < width) take(held[i], sides[i], first + i * step);
   }
 #pragma unroll 1
   for (int64_t column = first + kHeld * step; !Short && column < width; column += step) {
@@ -62,10 +63,11 @@ __global__ void __launch_bounds__(NormPolicy::kMaxThreads)
   // Scale, gate and store.
   const float scale = inverse_rms(squares, p.width, p.factor.eps);
   if (p.keeps_zero_rows && squares == 0) gate = nullptr;
-  const auto give = [&](const P& input, const typename P::Values& weight, int64_t column) {
+  const auto give = [&](const P& input, const typename P::Values& weight, const P& gates,
+                        int64_t column) {
     auto y = normalised(input.values(), scale, weight, p.factor.offset);
     if (gate != nullptr) {
-      const auto z = P::load(gate + column).values();
+      const auto z = gates.values();
 #pragma unroll
       for (int j = 0; j < P::kLength; ++j) y[j] *= silu(z[j]);
     }
@@ -74,13 +76,15 @@ __global__ void __launch_bounds__(NormPolicy::kMaxThreads)
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) {
     const int column = first + i * step;
-    if (column < width)
-      give(held[i], i == 0 ? first_weight : P::load_either(p.factor.weight, column), column);
+    if (column >= width) continue;
+    give(held[i], i == 0 ? first_weight : P::load_either(p.factor.weight, column), sides[i],
+         column);
   }
 #pragma unroll 1
   for (int64_t column = first + kHeld * step; !Short && column < width; column += step) {
     give(P::load((residual != nullptr ? residual : x) + column),
-         P::load_either(p.factor.weight, column), column);
+         P::load_either(p.factor.weight, column), gate != nullptr ? P::load(gate + column) : P{},
+         column);
   }
 }
 
