@@ -147,17 +147,18 @@ test-clang: build/cuda-11.8
 	ls src/gpu/*.cu src/ops/*/*.cu | grep -v '_sm[0-9]*\.cu$$' | \
 		xargs -n 1 -P "$$(nproc)" tests/portable/build_with_clang.sh $(CLANG) $<
 
-# In one process, since pytest's workers hang under the tool.
-SANITIZED = PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
-	--target-processes application-only --launch-timeout 120
-KERNEL_TESTS = $(BIN)/python -m pytest tests/ops -m 'not large' -k
-ON_EACH_TIER = (cuda-sm or cuda-portable) and not fp16
-# initcheck must see torch's writes too. Rows after the last sequence are unwritten, yet normed.
+# pytest's workers hang under the tool, so each core gets a pytest of its own.
+SHARDS = $(shell nproc)
+GPU_CASES = (cuda-sm or cuda-portable) and not (fp16 or test_huge)
+under-sanitizer = seq 0 $$(($(SHARDS) - 1)) | PYTORCH_NO_CUDA_MEMORY_CACHING=1 xargs -P 0 -I @ \
+	compute-sanitizer --error-exitcode 1 --target-processes application-only --launch-timeout 120 $(1) \
+	$(BIN)/python -m pytest --quiet tests/ops -k '$(GPU_CASES)' --shard @ $(SHARDS)
+
+# initcheck must see torch's writes too.
 test-sanitized-gpu: install
-	$(SANITIZED) --tool memcheck --kernel-name kns=hotops $(KERNEL_TESTS) '$(ON_EACH_TIER)'
-	$(SANITIZED) --tool racecheck --kernel-name kns=hotops $(KERNEL_TESTS) '$(ON_EACH_TIER)'
-	$(SANITIZED) --tool initcheck --check-api-memory-access no \
-		$(KERNEL_TESTS) '$(ON_EACH_TIER) and not (rows_after_the_last and fused_delta_net)'
+	$(call under-sanitizer,--tool memcheck --kernel-name kns=hotops)
+	$(call under-sanitizer,--tool racecheck --kernel-name kns=hotops)
+	$(call under-sanitizer,--tool initcheck --check-api-memory-access no)
 
 lint: lint-python lint-cxx
 

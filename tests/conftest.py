@@ -32,6 +32,14 @@ def pytest_addoption(parser):
         choices=emulator.TARGETS,
         help="run only the GPU kernels' tests, on the emulator; may be repeated",
     )
+    parser.addoption(
+        "--shard",
+        nargs=2,
+        type=int,
+        default=[0, 1],
+        metavar=("FIRST", "STEP"),
+        help="run only every STEPth test, for tools under which xdist's workers hang",
+    )
 
 
 def pytest_generate_tests(metafunc):
@@ -40,6 +48,7 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("target", emulated or available_targets(), ids=str, indirect=True)
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     def wanted(item):
         needs_emulator = "emulated" in item.keywords
@@ -48,7 +57,8 @@ def pytest_collection_modifyitems(config, items):
         return needs_emulator or ("target" in item.fixturenames and "large" not in item.keywords)
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
-    items[:] = filter(wanted, items)
+    first, step = config.getoption("shard")
+    items[:] = list(filter(wanted, items))[first::step]
 
 
 def require_a_live_context(device):
