@@ -23,7 +23,7 @@ struct NormProblem : NormShape {
   Rows gate;      // optional, and never beside a residual
   NormFactor factor;
   bool keeps_zero_rows = false;  // even where the gate is NaN, as it may be in padding
-  View<1> live_tokens;           // optional; one integer. Later tokens are neither read nor written
+  View<1> live_tokens;  // optional, beside a gate: one integer. Later tokens are left alone
   int64_t token_rows = 1;
 
   HOTOPS_INLINE int64_t live_rows() const {

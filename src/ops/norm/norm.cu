@@ -5,8 +5,9 @@
 namespace hotops::gpu {
 namespace {
 
-// A `Short` row has at most a pack a thread, and takes the shortest code.
-template <class P, bool Short>
+// A `Short` row has at most a pack a thread, and takes the shortest code. Gates stay in registers
+// across the sum, which would slow the norms that have none.
+template <class P, bool Short, bool Gated>
 __global__ void __launch_bounds__(NormPolicy::kMaxThreads)
     normalise_rows(NormProblem p, int lane_bits) {
   using T = typename P::Element;
@@ -17,12 +18,12 @@ __global__ void __launch_bounds__(NormPolicy::kMaxThreads)
   const int first = (thread_index() & (lanes - 1)) * P::kLength;
   const int step = lanes * P::kLength;
   const T* x = p.x.at<T>(row);
-  T* residual = p.residual ? p.residual.at<T>(row) : nullptr;
+  T* residual = !Gated && p.residual ? p.residual.at<T>(row) : nullptr;
   T* out = p.out.at<T>(row);
-  const T* gate = p.gate ? p.gate.at<T>(row) : nullptr;
-  const T* side = residual != nullptr ? residual : gate;
+  const T* side = Gated ? p.gate.at<T>(row) : residual;
   await_previous_kernel();
-  const int64_t width = row < p.live_rows() ? p.width : 0;  // other threads only join the sum
+  const int64_t rows = Gated ? p.live_rows() : p.rows;
+  const int64_t width = row < rows ? p.width : 0;  // threads past the end only join the sum
 
   // Ask for everything before using anything.
   P held[kHeld];
@@ -31,7 +32,7 @@ __global__ void __launch_bounds__(NormPolicy::kMaxThreads)
   for (int i = 0; i < kHeld; ++i) {
     if (first + i * step >= width) continue;
     held[i] = P::load(x + first + i * step);
-    if (side != nullptr) sides[i] = P::load(side + first + i * step);
+    if (Gated || side != nullptr) sides[i] = P::load(side + first + i * step);
   }
   typename P::Values first_weight{};
   if (first < width) first_weight = P::load_either(p.factor.weight, first);
@@ -62,11 +63,11 @@ __global__ void __launch_bounds__(NormPolicy::kMaxThreads)
 
   // Scale, gate and store.
   const float scale = inverse_rms(squares, p.width, p.factor.eps);
-  if (p.keeps_zero_rows && squares == 0) gate = nullptr;
+  const bool gates_apply = Gated && !(p.keeps_zero_rows && squares == 0);
   const auto give = [&](const P& input, const typename P::Values& weight, const P& gates,
                         int64_t column) {
     auto y = normalised(input.values(), scale, weight, p.factor.offset);
-    if (gate != nullptr) {
+    if (gates_apply) {
       const auto z = gates.values();
 #pragma unroll
       for (int j = 0; j < P::kLength; ++j) y[j] *= silu(z[j]);
@@ -83,8 +84,7 @@ __global__ void __launch_bounds__(NormPolicy::kMaxThreads)
 #pragma unroll 1
   for (int64_t column = first + kHeld * step; !Short && column < width; column += step) {
     give(P::load((residual != nullptr ? residual : x) + column),
-         P::load_either(p.factor.weight, column), gate != nullptr ? P::load(gate + column) : P{},
-         column);
+         P::load_either(p.factor.weight, column), Gated ? P::load(side + column) : P{}, column);
   }
 }
 
@@ -93,8 +93,10 @@ void run(Call& call, const NormProblem& problem, const NormPolicy& policy) {
     const int64_t blocks = ceil_div(problem.rows, policy.threads / policy.lanes);
     using P = decltype(pack);
     const bool is_short = problem.width <= policy.lanes * policy.pack;
-    launch(call, is_short ? normalise_rows<P, true> : normalise_rows<P, false>, blocks, policy,
-           problem, __builtin_ctz(policy.lanes));
+    const auto plain = is_short ? normalise_rows<P, true, false> : normalise_rows<P, false, false>;
+    const auto gated = is_short ? normalise_rows<P, true, true> : normalise_rows<P, false, true>;
+    launch(call, problem.gate ? gated : plain, blocks, policy, problem,
+           __builtin_ctz(policy.lanes));
   });
 }
 
