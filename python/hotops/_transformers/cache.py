@@ -5,6 +5,7 @@ written behind the views, so no tensor that was handed out ever changes.
 """
 
 import weakref
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -221,15 +222,18 @@ class Past:
             if group.buffer.capacity - (group.stop - group.start) > _MIN_SPARE_COLUMNS:
                 group.move(self._sequences, _MIN_SPARE_COLUMNS)
 
-    def open(self, live: Tensor, new: int) -> list[PagedCache | RecurrentState]:
-        """Each layer's past, for a batch that ends with the last `new` columns of `live`."""
+    def open(self, live: Tensor, new: int) -> Iterator[PagedCache | RecurrentState]:
+        """Each layer's past, for a batch that ends with the last `new` columns of `live`.
+
+        A state is made when its turn comes, while a GPU is busy with the layers before.
+        """
         caches: dict[Any, PagedCache] = {}
         for group in self._groups:
             caches.update(zip(group.layers, group.open(live, new), strict=True))
-        return [
+        return (
             self._open_state(layer, mixer) if isinstance(mixer, DeltaNet) else caches[layer]
             for (mixer, _), layer in zip(self._decoder.layers, self._layers, strict=True)
-        ]
+        )
 
     def commit(self, columns: int) -> None:
         """Lets the cache show `columns` more of what was written."""

@@ -95,7 +95,7 @@ class _Step:
             self._tables = decoder.rope.tables(self._positions, sequences)
 
         live = torch.nn.functional.pad(loop.live, (0, count - 1 + steps), value=True)
-        self._pasts = loop.past.open(live, steps)
+        self._pasts = list(loop.past.open(live, steps))
         pages = {id(past.pages): past.pages for past in self._pasts if isinstance(past, PagedCache)}
 
         # All that changes from step to step rises by one, so one kernel advances it.
