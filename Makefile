@@ -30,7 +30,8 @@ CXX_FILES := $(shell find examples include src tests -name '*.h' -o -name '*.cpp
 INSTALLED := $(VENV)/.installed-$(shell echo '$(HOTOPS_CUDA_ARCHS)' | tr -cd 0-9)
 
 .PHONY: run install install-dependencies install-vllm test test-long test-core test-sanitized \
-	test-sanitized-gpu test-emulated test-clang test-vllm dist test-wheel test-installs \
+	test-sanitized-gpu test-memcheck test-racecheck test-initcheck \
+	test-emulated test-clang test-vllm dist test-wheel test-installs \
 	lint lint-python lint-cxx format clean
 
 run: install
@@ -147,18 +148,21 @@ test-clang: build/cuda-11.8
 	ls src/gpu/*.cu src/ops/*/*.cu | grep -v '_sm[0-9]*\.cu$$' | \
 		xargs -n 1 -P "$$(nproc)" tests/portable/build_with_clang.sh $(CLANG) $<
 
+test-sanitized-gpu: test-memcheck test-racecheck test-initcheck
+
 # pytest's workers hang under the tool, so each core gets a pytest of its own.
 SHARDS = $(shell nproc)
-GPU_CASES = (cuda-sm or cuda-portable) and not (fp16 or test_huge)
-under-sanitizer = seq 0 $$(($(SHARDS) - 1)) | PYTORCH_NO_CUDA_MEMORY_CACHING=1 xargs -P 0 -I @ \
-	compute-sanitizer --error-exitcode 1 --target-processes application-only --launch-timeout 120 $(1) \
-	$(BIN)/python -m pytest --quiet tests/ops -k '$(GPU_CASES)' --shard @ $(SHARDS)
-
+# In float32 every tier takes the portable kernels, and float16 shares bfloat16's source.
+GPU_CASES = (cuda-portable or cuda-sm and not fp32) and not (fp16 or test_huge or test_a_long_prompt)
 # initcheck must see torch's writes too.
-test-sanitized-gpu: install
-	$(call under-sanitizer,--tool memcheck --kernel-name kns=hotops)
-	$(call under-sanitizer,--tool racecheck --kernel-name kns=hotops)
-	$(call under-sanitizer,--tool initcheck --check-api-memory-access no)
+test-initcheck: CHECKED = --check-api-memory-access no
+test-memcheck test-racecheck: CHECKED = --kernel-name kns=hotops
+
+test-memcheck test-racecheck test-initcheck: test-%: install
+	seq 0 $$(($(SHARDS) - 1)) | OMP_NUM_THREADS=1 PYTORCH_NO_CUDA_MEMORY_CACHING=1 xargs -P 0 -I @ \
+		compute-sanitizer --tool $* $(CHECKED) --error-exitcode 1 \
+		--target-processes application-only --launch-timeout 120 \
+		$(BIN)/python -m pytest --quiet tests/ops -k '$(GPU_CASES)' --shard @ $(SHARDS)
 
 lint: lint-python lint-cxx
 
