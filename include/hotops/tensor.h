@@ -63,6 +63,7 @@ struct WeightFormat {
   bool int8_activations = false;       // products round each 32 inputs to int8, with one scale
   int64_t group_size = 0;              // the columns of a row that share a scale
   int64_t super_group_size = 0;        // those that share a super scale; 0 if there are none
+  bool fp8_activations = false;        // products of many rows may round each to e4m3, with a scale
 };
 
 // A default-constructed Tensor stands for an optional argument that is left out.

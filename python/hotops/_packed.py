@@ -41,6 +41,7 @@ class Format(NamedTuple):
     int8_activations: int
     group_size: int
     super_group_size: int
+    fp8_activations: int
 
     @property
     def nbytes(self) -> int:
@@ -67,7 +68,8 @@ class Quantised(NamedTuple):
     def shape(self) -> torch.Size:
         return self.codes.shape
 
-    def format(self, int8_activations: bool) -> Format:
+    def format(self, rounds_inputs: bool) -> Format:
+        """Products may round their inputs to e4m3 if that is the encoding, and else to int8."""
         if self.encoding not in ENCODINGS:
             raise ValueError(
                 f"pack_weight: encoding is {self.encoding!r}, needs one of {ENCODINGS}"
@@ -85,9 +87,10 @@ class Quantised(NamedTuple):
             _OFFSETS.index(offsets),
             _DTYPES.get(self.scales.dtype, _OTHER_DTYPE),
             _DTYPES.get(super_dtype, _OTHER_DTYPE),
-            int(int8_activations),
+            int(rounds_inputs and self.encoding != "e4m3"),
             self.group_size,
             (self.super_group_size or self.shape[1]) if has_super else 0,
+            int(rounds_inputs and self.encoding == "e4m3"),
         )
 
     def pack_into(self, out: Tensor, format: Format) -> None:
@@ -114,6 +117,7 @@ def pack_weight(
     super_mins: Tensor | None = None,
     super_group_size: int = 0,
     int8_activations: bool = False,
+    fp8_activations: bool = False,
     dtype: torch.dtype = torch.bfloat16,
 ) -> "PackedWeight":
     """Packs `super_scale * scale * (code - zero_point) - super_min * min`.
@@ -130,7 +134,8 @@ def pack_weight(
                     f"pack_weight: {name} needs a matrix for each of 1 or more experts"
                 )
         matrices = [map_parts(whole, lambda part, e=e: part[e]) for e in range(len(codes))]  # type: ignore[misc]
-    format = matrices[0].format(int8_activations)
+    rounding = {"int8_activations": int(int8_activations), "fp8_activations": int(fp8_activations)}
+    format = matrices[0].format(False)._replace(**rounding)
     packed = torch.empty(len(matrices), format.nbytes, dtype=torch.uint8, device="cpu")
     for matrix, out in zip(matrices, packed, strict=True):
         matrix.pack_into(out, format)
@@ -167,6 +172,10 @@ class PackedWeight(Tensor):
     @property
     def int8_activations(self) -> bool:
         return bool(self._format.int8_activations)
+
+    @property
+    def fp8_activations(self) -> bool:
+        return bool(self._format.fp8_activations)
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]

@@ -17,7 +17,7 @@ Enum enumerator(int64_t number, Enum last) {
 
 struct Numbers {
   int64_t rows, depth, encoding, offsets, scale_dtype, super_dtype, int8_activations, group_size,
-      super_group_size;
+      super_group_size, fp8_activations;
 
   explicit Numbers(const int64_t* list) { memcpy(static_cast<void*>(this), list, sizeof(*this)); }
 
@@ -28,7 +28,8 @@ struct Numbers {
             enumerator(super_dtype, DType::float8_e4m3),
             int8_activations != 0,
             group_size,
-            super_group_size};
+            super_group_size,
+            fp8_activations != 0};
   }
 };
 

@@ -47,15 +47,15 @@ def test_a_weight_stands_for_its_parts(target, name, shape):
 
 @pytest.mark.parametrize("encoding", BITS)
 def test_every_code(target, encoding):
-    """A row for each code, so that NaN reaches no other."""
-    codes = torch.arange(2 ** BITS[encoding]).to(uint8)[:, None].repeat(1, 32)
+    codes = torch.arange(2 ** BITS[encoding]).to(uint8)
+    codes = codes[(codes & 127 != 127) | (encoding != "e4m3"), None].repeat(1, 32)
     parts = dict(codes=codes, scales=torch.ones(len(codes), 1), encoding=encoding, group_size=32)
     expected = meaning(**parts).float()
     for rounds in {False, encoding != "e4m3"}:
         weight = hotops.pack_weight(**parts, int8_activations=rounds).to(target.device)
         products = hotops.linear(127 * torch.eye(32, device=target.device), weight).T / 127
         for actual in weight.dequantize(float32), products:
-            torch.testing.assert_close(actual.cpu(), expected, atol=0, rtol=1e-7, equal_nan=True)
+            torch.testing.assert_close(actual.cpu(), expected, atol=0, rtol=1e-7)
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, uint8, torch.int8], ids=str)
@@ -224,12 +224,19 @@ def test_any_number_of_cpu_threads(way, tokens):
         (dict(super_mins=None), "super_mins is missing"),
         (dict(zero_points=torch.zeros(8, 16, dtype=uint8)), "mins is given"),
         (dict(encoding="e2m1"), "need an integer encoding"),
+        (dict(fp8_activations=True), "fp8_activations needs the encoding e4m3"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",
 )
 def test_wrong_parts(change, message):
     with pytest.raises(ValueError, match=f"pack_weight: .*{message}"):
         hotops.pack_weight(**random_parts((8, 512), *FORMATS["q4_k"]) | change)
+
+
+@pytest.mark.parametrize("code", [0x7F, 0xFF])
+def test_a_code_of_nan_is_refused(code):
+    with pytest.raises(ValueError, match="pack_weight: codes holds NaN"):
+        hotops.pack_weight(torch.tensor([[1, code]], dtype=uint8), torch.ones(1, 1), "e4m3", 16)
 
 
 def test_wrong_calls(device):

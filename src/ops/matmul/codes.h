@@ -2,6 +2,7 @@
 #pragma once
 
 #include <type_traits>
+#include <utility>
 
 #include "core/numerics.h"
 
@@ -36,8 +37,25 @@ HOTOPS_INLINE void with_encoding(Encoding encoding, Body&& body) {
   }
 }
 
-// Where the bits of a quad, which is four neighbouring codes, lie among a segment's words. Each
-// code keeps to its own byte. Low nibbles fill the first four words, and higher bits the others.
+// A quad is the four codes of a row that one lane holds in a tensor-core product of 16 columns.
+// This is the column, within the segment, of the code in one of its bytes.
+HOTOPS_INLINE constexpr int column_of(int quad, int byte) {
+  return quad / 4 * 16 + quad % 4 * 2 + byte % 2 * 8 + byte / 2;
+}
+
+// Puts a segment's worth of values into the order of its quads.
+template <class T, int... Place>
+HOTOPS_INLINE void order_by_quads(T* segment, std::integer_sequence<int, Place...> /*places*/) {
+  const T ordered[] = {segment[column_of(Place / 4, Place % 4)]...};
+  memcpy(segment, ordered, sizeof(ordered));
+}
+template <class T>
+HOTOPS_INLINE void order_by_quads(T* segment) {
+  order_by_quads(segment, std::make_integer_sequence<int, kSegmentColumns>{});
+}
+
+// Where the bits of a quad lie among a segment's words. Each code keeps to its own byte. Low
+// nibbles fill the first four words, and higher bits the others.
 template <int Bits>
 struct QuadPlace {
   static constexpr int kHighBits = Bits - 4;
@@ -47,8 +65,8 @@ struct QuadPlace {
   int low_word, low_shift, high_word, high_shift;
 
   HOTOPS_INLINE constexpr explicit QuadPlace(int quad)
-      : low_word(quad / 2),
-        low_shift(quad % 2 * 4),
+      : low_word(quad % 4),
+        low_shift(quad / 4 * 4),
         high_word(4 + quad * kHighBits / 8),
         high_shift(quad * kHighBits % 8) {}
 };

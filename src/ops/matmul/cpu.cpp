@@ -77,6 +77,7 @@ class Multiplier {
       std::fill_n(values + (segments - 1) * kSegmentColumns, kSegmentColumns, 0.F);
       widen(values, p_.x.at<decltype(type)>(row) + column,
             lesser(p_.depth - column, segments * kSegmentColumns));
+      for (int s = 0; s < segments; ++s) order_by_quads(values + s * kSegmentColumns);
       prepare_row(inputs_ + row * segments_ + first, values, segments);
     };
     share_evenly(call_, rows, 4 * rows * p_.depth, [&](int64_t begin, int64_t end) {

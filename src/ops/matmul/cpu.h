@@ -106,7 +106,7 @@ struct alignas(kCacheLine) Int8Segment {
   float scale;
 };
 
-// `row` has zeros up to a whole number of segments.
+// `row` has zeros up to a whole number of segments, each in the order of its quads.
 void prepare_row(FloatSegment* to, const float* row, int segments);
 void prepare_row(Int8Segment* to, const float* row, int segments);
 

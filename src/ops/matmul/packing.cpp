@@ -38,6 +38,8 @@ void check(const WeightFormat& format, int64_t depth) {
           "zero_points and mins need an integer encoding");
   require(format.encoding != Encoding::e4m3 || !format.int8_activations,
           "int8_activations needs an encoding other than e4m3");
+  require(format.encoding == Encoding::e4m3 || !format.fp8_activations,
+          "fp8_activations needs the encoding e4m3");
 }
 
 // A part's rows for one slab, transposed. The slab is zeros so far.
@@ -62,9 +64,12 @@ void fill_codes(char* slab, const SlabLayout& layout, const uint8_t* codes, int6
                 int row) {
   auto* to = reinterpret_cast<uint32_t*>(slab + layout.codes_start) + row;
   for (int64_t column = 0; column < depth; column += kSegmentColumns) {
-    uint32_t quads[kSegmentQuads] = {};
-    column + kSegmentColumns <= depth ? memcpy(quads, codes + column, kSegmentColumns)
-                                      : memcpy(quads, codes + column, depth - column);
+    uint8_t segment[kSegmentColumns] = {};
+    column + kSegmentColumns <= depth ? memcpy(segment, codes + column, kSegmentColumns)
+                                      : memcpy(segment, codes + column, depth - column);
+    order_by_quads(segment);
+    uint32_t quads[kSegmentQuads];
+    memcpy(quads, segment, sizeof(quads));
     uint32_t words[Bits] = {};
     for (int quad = 0; quad < kSegmentQuads; ++quad) write_quad<Bits>(words, quad, quads[quad]);
     for (int word = 0; word < Bits; ++word, to += kSlabRows) *to = words[word];
@@ -88,11 +93,16 @@ void fill_slab(char* slab, const SlabLayout& layout, const WeightParts& parts, i
 }
 
 void check_codes(Call& call, const Tensor& codes, Encoding encoding) {
+  constexpr uint8_t kE4m3NaN = 0x7f;  // with either sign
+  const uint8_t mask = encoding == Encoding::e4m3 ? kE4m3NaN : 0xff;
   uint8_t largest = 0;
   for (int64_t row = 0, depth = codes.size(1); row < codes.size(0); ++row) {
     const auto* values = View<1>(codes).at<uint8_t>(row);
-    for (int64_t column = 0; column < depth; ++column) largest = greater(largest, values[column]);
+    for (int64_t column = 0; column < depth; ++column) {
+      largest = std::max<uint8_t>(largest, values[column] & mask);
+    }
   }
+  call.require(encoding != Encoding::e4m3 || largest != kE4m3NaN, "codes holds NaN");
   call.require(largest >> code_bits(encoding) == 0, "codes holds ", int{largest},
                ", needs less than ", 1 << code_bits(encoding));
 }
@@ -116,7 +126,7 @@ SlabLayout::SlabLayout(const WeightFormat& format, int64_t depth) : encoding(for
   if (format.offsets == Offsets::mins) add(mins, format.scale_dtype, group_size);
   if (format.super_group_size > 0) add(super_scales, format.super_dtype, super_group_size);
   if (super_scales && mins) add(super_mins, format.super_dtype, super_group_size);
-  codes_start = round_up(codes_start, kSlabLineBytes);
+  codes_start = round_up(codes_start, kLineBytes);
   bytes = codes_start + int64_t{segments} * code_bits(encoding) * kSlabLineBytes;
 }
 

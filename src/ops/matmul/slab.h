@@ -66,7 +66,7 @@ class PackedRow {
         const uint32_t codes = read_quad<code_bits(kEncoding)>(
             [&](int word) { return words[word * kSlabRows]; }, quad);
         for (int i = 0; i < 4; ++i)
-          values[4 * quad + i] = value_of<kEncoding, float>(codes >> 8 * i);
+          values[column_of(quad, i)] = value_of<kEncoding, float>(codes >> 8 * i);
       }
     });
     constexpr int kLeastGroup = kSegmentColumns / 2;
