@@ -2,7 +2,8 @@
 // N).
 //
 // Warp w holds rows 16w to 16w + 15. d[4j] to d[4j + 3] are mma.h's C for columns 8j to 8j + 7, and
-// an A in registers is mma.h's A.
+// an A in registers is mma.h's A. A T of one byte is e4m3: the depth is then 32, and each word of A
+// holds four neighbours.
 #pragma once
 
 #include <cute/arch/mma_sm90.hpp>
@@ -44,11 +45,12 @@ struct Operand {
 namespace wgmma_detail {
 
 template <class T>
-using Element =
-    std::conditional_t<std::is_same_v<T, BFloat16>, cutlass::bfloat16_t, cutlass::half_t>;
+using Element = std::conditional_t<
+    sizeof(T) == 1, cutlass::float_e4m3_t,
+    std::conditional_t<std::is_same_v<T, BFloat16>, cutlass::bfloat16_t, cutlass::half_t>>;
 
-template <int N>
-using Shape = cute::tuple<cute::Int<64>, cute::Int<N>, cute::Int<16>>;
+template <class T, int N>
+using Shape = cute::tuple<cute::Int<64>, cute::Int<N>, cute::Int<32 / sizeof(T)>>;
 
 template <class Atom, size_t... I, class... Operands>
 HOTOPS_DEVICE void issue(float* d, std::index_sequence<I...>, bool add, Operands... operands) {
@@ -64,7 +66,7 @@ template <class T, Major MajorA = Major::K, Major MajorB = Major::K, int Count>
 HOTOPS_DEVICE void wgmma(float (&d)[Count], Operand a, Operand b, bool add = true) {
   using namespace wgmma_detail;
   using Atom = decltype(cute::SM90::GMMA::ss_op_selector<Element<T>, Element<T>, float,
-                                                         Shape<2 * Count>, MajorA, MajorB>());
+                                                         Shape<T, 2 * Count>, MajorA, MajorB>());
   issue<Atom>(d, std::make_index_sequence<Count>{}, add, a.descriptor, b.descriptor);
 }
 
@@ -72,7 +74,7 @@ template <class T, Major MajorB = Major::K, int Count>
 HOTOPS_DEVICE void wgmma(float (&d)[Count], const uint32_t (&a)[4], Operand b, bool add = true) {
   using namespace wgmma_detail;
   using Atom = decltype(cute::SM90::GMMA::rs_op_selector<Element<T>, Element<T>, float,
-                                                         Shape<2 * Count>, Major::K, MajorB>());
+                                                         Shape<T, 2 * Count>, Major::K, MajorB>());
   issue<Atom>(d, std::make_index_sequence<Count>{}, add, a[0], a[1], a[2], a[3], b.descriptor);
 }
 

@@ -55,6 +55,7 @@ HOTOPS_DEVICE Word load_once(const Word* address) {
 // Every thread calls this before it writes global memory, and before it reads any, but for:
 // - prefetches, and reads that only steer prefetches. Such a value may be stale, so it is checked
 //   to be in range, and is read again after the wait.
+// - reads of packed weights, which no kernel of ours writes.
 // - reads of what was written two or more kernels ago, if the same op launched the kernel before.
 //   The next kernel starts only when all blocks of this one are past the wait, so by then every
 //   earlier kernel has ended.

@@ -31,6 +31,11 @@ HOTOPS_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// The same place in shared memory, in a register. The compiler would derive it anew in every loop.
+HOTOPS_DEVICE char* held_in_register(char* shared) {
+  return static_cast<char*>(__cvta_shared_to_generic(shuffle(shared_address(shared), 0)));
+}
+
 // Four 8 x 8 matrices from shared memory. Lane l names row l % 8 of matrix l / 8, and gets the word
 // (g, 2t) of each matrix, or of its transpose.
 HOTOPS_DEVICE void load_matrices(uint32_t (&m)[4], const void* row) {
@@ -59,6 +64,12 @@ template <int Pending>
 HOTOPS_DEVICE void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
+
+// Orders shared memory among a warp's lanes.
+HOTOPS_DEVICE void warp_barrier() { __syncwarp(); }
+
+// A block's barrier, for warps that reach it in different branches.
+HOTOPS_DEVICE void barrier_of_branches() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
 HOTOPS_DEVICE bool warp_any(bool holds) { return __any_sync(~0U, holds) != 0; }
 

@@ -92,9 +92,10 @@ def meaning(codes, scales, encoding, group_size, super_group_size=0, **optional)
     return values * factor(scales, "super_scales") - mins
 
 
-def random_weight(like, name, int8_activations=False):
+def random_weight(like, name, rounds_inputs=False):
     parts = random_parts(like.shape, *FORMATS[name])
-    return hotops.pack_weight(**parts, int8_activations=int8_activations, dtype=like.dtype)
+    option = "fp8_activations" if parts["encoding"] == "e4m3" else "int8_activations"
+    return hotops.pack_weight(**parts, **{option: rounds_inputs}, dtype=like.dtype)
 
 
 def with_packed_weights(call, *ways):

@@ -18,14 +18,21 @@ Tensor as_matrix(const Tensor& tensor) {
   return matrix;
 }
 
+bool has_blas(const Call& call) {
+  return call.context().has_blas() && !Inspection::of_this_thread().forbids_blas();
+}
+
 LinearMethod method_of(const Call& call, const LinearShape& product, bool normed) {
   LinearMethodShape shape{product};
   shape.normed = normed;
-  shape.has_blas = call.context().has_blas() && !Inspection::of_this_thread().forbids_blas();
+  shape.has_blas = has_blas(call);
   const auto methods =
       call.on_gpu() ? candidates(call.hardware(), shape) : candidates(call.cpu_isa(), shape);
   return select_among(call, "linear_method", shape, methods).kind;
 }
+
+// A packed weight is expanded for the BLAS, this many elements at a time.
+constexpr int64_t kMostExpanded = 1 << 25;
 
 void run_on_blas(Call& call, const LinearShape& shape, const Tensor& out, const Tensor& x,
                  const std::vector<Tensor>& weights, const std::vector<Tensor>& biases,
@@ -37,34 +44,86 @@ void run_on_blas(Call& call, const LinearShape& shape, const Tensor& out, const 
   }
   const bool gated = activation != Activation::none;
   const Tensor product = gated ? call.scratch(x.dtype, {shape.rows, shape.weight_rows}) : out;
-  int64_t first = 0;
-  for (size_t i = 0; i < weights.size() && !call.plans_only(); ++i) {
-    const int64_t count = weights[i].size(0);
-    call.context().blas_linear(product.slice(1, first, count), x, weights[i],
-                               biases.empty() ? Tensor{} : biases[i],
-                               residual ? residual.slice(1, first, count) : residual);
-    first += count;
+  const int64_t most_rows = round_up(ceil_div(kMostExpanded, greater(shape.depth, 1)), 256);
+  Tensor expanded;
+  int64_t column = 0;
+  for (size_t i = 0; i < weights.size(); ++i) {
+    const Tensor& weight = weights[i];
+    for (int64_t row = 0, count = 0; row < weight.size(0); row += count, column += count) {
+      count = is_packed(weight) ? lesser(weight.size(0) - row, most_rows) : weight.size(0);
+      Tensor plain = weight;
+      if (is_packed(weight)) {
+        if (!expanded) expanded = call.scratch(x.dtype, {lesser(shape.weight_rows, most_rows), shape.depth});
+        plain = expanded.slice(0, 0, count);
+        expand_rows(call, plain, weight, row);
+      }
+      if (call.plans_only()) continue;
+      call.context().blas_linear(product.slice(1, column, count), x, plain,
+                                 biases.empty() ? Tensor{} : biases[i].slice(0, row, count),
+                                 residual ? residual.slice(1, column, count) : residual);
+    }
   }
   if (gated) activation_kernel.run(call, activation_problem(out, product, activation));
 }
 
-// One kernel takes weights that are all plain, or all packed and alike in how they take x.
-bool share_a_kernel(const Tensor& a, const Tensor& b) {
-  return a.dtype == b.dtype && a.format.int8_activations == b.format.int8_activations;
+Tensor run_norm(Call& call, const Tensor& x, const LinearFusions& fusions) {
+  const Tensor normed =
+      fusions.norm_out ? fusions.norm_out : call.scratch(x.dtype, {x.size(0), x.size(1)});
+  norm_kernel.run(call, norm_problem(normed, x, fusions.norm));
+  return normed;
+}
+
+// For weights that share a kernel.
+void run_packed(Call& call, const Tensor& out, const Tensor& x, const std::vector<Tensor>& weights,
+                const std::vector<Tensor>& biases, const LinearFusions& fusions) {
+  const auto problem_of = [&](const Tensor& input) {
+    return packed_problem(out, input, weights, biases, fusions.activation, fusions.residual);
+  };
+  PackedProblem problem = problem_of(x);
+  LinearMethod method = LinearMethod::kernel;
+  if (call.on_gpu()) {
+    PackedMethodShape shape{problem, has_blas(call)};
+    shape.normed = fusions.norm.weight && in_whole_packs(fusions.norm.weight, fusions.norm_out);
+    method = select_method(call, "packed_method", shape);
+  }
+  Tensor input = x;
+  if (method == LinearMethod::fused_norm) {
+    problem.normed = true;
+    problem.norm = fusions.norm;
+    problem.norm_out = fusions.norm_out;
+  } else if (fusions.norm.weight) {
+    input = run_norm(call, x, fusions);
+    problem = problem_of(input);
+  }
+  if (method != LinearMethod::blas) return packed_product_kernel.run(call, problem);
+  run_on_blas(call, {x.dtype, problem.rows, problem.weight_rows, problem.depth}, out, input, weights,
+              biases, fusions.activation, fusions.residual);
+}
+
+// Neighbours must be alike in how they take x. A GPU's tiles begin at whole slabs, and for a few
+// rows it takes plain weights along, which saves a launch.
+bool share_a_kernel(const Call& call, int64_t rows, const Tensor& first, const Tensor& second) {
+  if (first.format.int8_activations != second.format.int8_activations) return false;
+  if (!call.on_gpu() || (!is_packed(first) && !is_packed(second))) return first.dtype == second.dtype;
+  return first.size(0) % kSlabRows == 0 && (first.dtype == second.dtype || rows <= kMostMixedRows);
 }
 
 // Each run of weights that share a kernel fills its own columns.
-void run_with_packed(Call& call, const Tensor& out, const Tensor& x,
+void run_with_packed(Call& call, const Tensor& out, const Tensor& raw,
                      const std::vector<Tensor>& weights, const std::vector<Tensor>& biases,
-                     Activation activation, const Tensor& residual) {
+                     const LinearFusions& whole) {
   const auto end_of_run = [&](auto first) {
-    return std::find_if_not(first, weights.end(),
-                            [&](const Tensor& weight) { return share_a_kernel(weight, *first); });
+    const auto last = std::adjacent_find(first, weights.end(), [&](const auto& a, const auto& b) {
+      return !share_a_kernel(call, raw.size(0), a, b);
+    });
+    return last == weights.end() ? last : last + 1;
   };
   if (end_of_run(weights.begin()) == weights.end()) {
-    return packed_product_kernel.run(call,
-                                     packed_problem(out, x, weights, biases, activation, residual));
+    return run_packed(call, out, raw, weights, biases, whole);
   }
+  const Tensor x = whole.norm.weight ? run_norm(call, raw, whole) : raw;
+  const Tensor& residual = whole.residual;
+  const Activation activation = whole.activation;
   const bool gated = activation != Activation::none;
   const Tensor product = gated ? call.scratch(x.dtype, {out.size(0), 2 * out.size(1)}) : out;
   int64_t column = 0;
@@ -82,13 +141,6 @@ void run_with_packed(Call& call, const Tensor& out, const Tensor& x,
     column += count;
   }
   if (gated) activation_kernel.run(call, activation_problem(out, product, activation));
-}
-
-Tensor run_norm(Call& call, const Tensor& x, const LinearFusions& fusions) {
-  const Tensor normed =
-      fusions.norm_out ? fusions.norm_out : call.scratch(x.dtype, {x.size(0), x.size(1)});
-  norm_kernel.run(call, norm_problem(normed, x, fusions.norm));
-  return normed;
 }
 
 // Kernels take matrices. Where leading axes do not merge, the shortest of them is walked here.
@@ -152,9 +204,9 @@ void run_linear(Call& call, const Tensor& out, const Tensor& x, const std::vecto
                 const std::vector<Tensor>& biases, const LinearFusions& fusions) {
   const bool normed = fusions.norm.weight && x.elements() > 0;
   if (std::any_of(weights.begin(), weights.end(), is_packed)) {
-    const Tensor input = normed ? run_norm(call, x, fusions) : x;
-    if (out.elements() == 0) return;
-    return run_with_packed(call, out, input, weights, biases, fusions.activation, fusions.residual);
+    if (out.elements() > 0) return run_with_packed(call, out, x, weights, biases, fusions);
+    if (normed) run_norm(call, x, fusions);
+    return;
   }
 
   LinearProblem problem;

@@ -33,7 +33,7 @@ HOTOPS_INLINE void with_encoding(Encoding encoding, Body&& body) {
     case Encoding::int6: return body(std::integral_constant<Encoding, Encoding::int6>{});
     case Encoding::int8: return body(std::integral_constant<Encoding, Encoding::int8>{});
     case Encoding::e4m3: return body(std::integral_constant<Encoding, Encoding::e4m3>{});
-    case Encoding::e2m1: return body(std::integral_constant<Encoding, Encoding::e2m1>{});
+    default: return body(std::integral_constant<Encoding, Encoding::e2m1>{});
   }
 }
 

@@ -28,7 +28,7 @@ class Multiplier {
       : call_(call),
         p_(p),
         product_{p.dtype, p.columns(), p.depth, p.activation, p.out, p.x, p.residual},
-        segments_(p.layouts[0].segments) {}
+        segments_(p.views[0].layout.segments) {}
 
   void run() {
     const std::vector<Block> blocks = cut_rows();
@@ -101,7 +101,7 @@ class Multiplier {
     for (int64_t column = begin; column < end; column += kBandRows) {
       const int64_t columns = lesser(end - column, kBandRows);
       sum_strip(sums, block, x, column, columns, column == begin);
-      if (p_.gated()) sum_strip(up_sums, block, x, p_.columns() + column, columns, column == begin);
+      if (p_.gated) sum_strip(up_sums, block, x, p_.columns() + column, columns, column == begin);
       with_float_type(p_.dtype, [&](auto type) {
         const Strip<decltype(type)> strip(product_, p_.weights, column, columns);
         for (int r = 0; r < block.rows; ++r) strip.write(block.first_row + r, sums[r], up_sums[r]);
@@ -120,10 +120,10 @@ class Multiplier {
       if (part + 1 < StackedWeights::kMaxParts) {
         taken = lesser(taken, p_.weights.parts[part + 1].first_row - first_row - done);
       }
-      Pass pass{p_.layouts[part], {}, static_cast<int>(ceil_div(skipped + taken, kSlabRows))};
+      Pass pass{p_.views[part].layout, {}, static_cast<int>(ceil_div(skipped + taken, kSlabRows))};
       for (int slab = 0; slab < kBandSlabs; ++slab) {
         const int64_t index = row / kSlabRows + lesser(slab, pass.slab_count - 1);
-        pass.slabs[slab] = p_.weight(part, block.expert) + index * pass.layout.bytes;
+        pass.slabs[slab] = p_.views[part].slab(block.expert, index * kSlabRows);
       }
       if (is_first || row == 0) BandPrefetch::start(pass);
       BandFloats sums[kMostBlockRows];
@@ -156,7 +156,15 @@ void run_embedding(Call& call, const EmbeddingProblem& p) {
   share_evenly(call, p.rows, 4 * p.rows * p.depth, [&](int64_t begin, int64_t end) {
     with_float_type(p.dtype, [&](auto type) {
       for (int64_t token = begin; token < end; ++token) {
-        for (int s = 0; s < p.width; ++s) p.write_segment<decltype(type)>(token, s);
+        for (int s = 0; s < p.width; ++s) {
+          float values[kSegmentColumns];
+          p.read_segment(token, s, values);
+          const int64_t first = int64_t{s} * kSegmentColumns;
+          auto* to = p.out.at<decltype(type)>(token) + first;
+          for_each_vector(lesser(p.depth - first, kSegmentColumns), [&](int64_t i, auto count) {
+            store(to + i, load(values + i), count);
+          });
+        }
       }
     });
   });

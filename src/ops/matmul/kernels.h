@@ -11,29 +11,25 @@ namespace hotops {
 struct PackedProblem : PackedShape {
   View<1> out, x, residual;  // [rows], then dense
   int64_t x_rows = 0;
-  StackedWeights weights;  // a part's stride is the bytes from one expert to the next
-  SlabLayout layouts[StackedWeights::kMaxParts];
+  StackedWeights weights;
+  WeightView views[StackedWeights::kMaxParts];  // on a GPU, some may be plain
+  bool biased = false;
   Activation activation = Activation::none;
   View<1> expert_sizes;
   const int32_t* gather = nullptr;
   int topk = 1;
-
-  HOTOPS_INLINE bool gated() const { return activation != Activation::none; }
-  HOTOPS_INLINE int64_t columns() const { return gated() ? weight_rows / 2 : weight_rows; }
+  NormFactor norm;   // if `normed`
+  View<1> norm_out;  // optional, and only if `normed`
 
   HOTOPS_INLINE int part_of(int64_t row) const {
     int part = 0;
     for (int i = 1; i < StackedWeights::kMaxParts; ++i) part += row >= weights.parts[i].first_row;
     return part;
   }
-
-  HOTOPS_INLINE const char* weight(int part, int expert) const {
-    return static_cast<const char*>(weights.parts[part].weight) +
-           expert * weights.parts[part].stride;
-  }
 };
 
-// The shape's width counts segments. An id outside the weight gives NaN.
+// The shape's width counts segments. An id outside the weight gives NaN. Without ids, the rows
+// are taken in order.
 struct EmbeddingProblem : RowShape {
   View<1> out, ids;
   const void* weight = nullptr;
@@ -41,17 +37,11 @@ struct EmbeddingProblem : RowShape {
   int64_t weight_rows = 0;
   int64_t depth = 0;
 
-  template <class T>
-  HOTOPS_INLINE void write_segment(int64_t token, int segment) const {
-    const int64_t id = ids.integer(token);
-    const bool exists = id >= 0 && id < weight_rows;
-    float values[kSegmentColumns] = {};
-    if (exists) PackedRow(weight, layout, id).dequantise(segment, values);
-    const int64_t first = int64_t{segment} * kSegmentColumns;
-    T* to = out.at<T>(token) + first;
-    for (int i = 0; i < kSegmentColumns; ++i) {
-      if (first + i < depth) to[i] = from_float<T>(exists ? values[i] : __builtin_nanf(""));
-    }
+  HOTOPS_INLINE void read_segment(int64_t token, int segment,
+                                  float (&values)[kSegmentColumns]) const {
+    const int64_t id = ids ? ids.integer(token) : token;
+    if (id >= 0 && id < weight_rows) return PackedRow(weight, layout, id).dequantise(segment, values);
+    for (float& value : values) value = __builtin_nanf("");
   }
 };
 
@@ -62,5 +52,8 @@ extern Kernel<EmbeddingProblem, RowPolicy> embedding_kernel;
 PackedProblem packed_problem(const Tensor& out, const Tensor& x, const std::vector<Tensor>& weights,
                              const std::vector<Tensor>& biases, Activation activation,
                              const Tensor& residual = {});
+
+// Fills `out` with as many rows of a packed matrix, from the slab at `first_row` on.
+void expand_rows(Call& call, const Tensor& out, const Tensor& weight, int64_t first_row);
 
 }  // namespace hotops

@@ -7,23 +7,62 @@ namespace hotops {
 Kernel<PackedProblem, PackedPolicy> packed_product_kernel("packed_product");
 Kernel<EmbeddingProblem, RowPolicy> embedding_kernel("embedding");
 
+namespace {
+
+bool are_alike(const WeightView& a, const WeightView& b) {
+  return !a.is_plain() && !b.is_plain() && a.layout.encoding == b.layout.encoding &&
+         a.layout.group_size == b.layout.group_size;
+}
+
+// Each half of a tile of Hopper's kernel lies in one weight.
+bool is_mappable(const PackedProblem& p, size_t count) {
+  const bool halves_are_whole =
+      p.gated ? p.activation == Activation::silu && (count == 1 || p.views[0].rows == p.columns())
+              : p.needs.row_alignment >= Sm90PackedTile::kWeightRows / 2;
+  return p.needs.streamable && size_of(p.dtype) == 2 && halves_are_whole &&
+         count <= (p.gated ? 2 : count) && p.depth % Sm90PackedTile::kDepth == 0 &&
+         p.weight_rows <= 1 << 20 &&
+         std::all_of(p.views, p.views + count, [&](const WeightView& view) {
+           return view.rows > 0 && are_alike(view, p.views[0]);
+         });
+}
+
+void dequantise(Call& call, const Tensor& out, const Tensor& ids, const WeightView& weight,
+                int64_t first_row) {
+  const RowShape shape{out.dtype, out.size(0), weight.layout.segments, in_whole_packs(out)};
+  embedding_kernel.run(call, {shape, out, ids, weight.slab(0, first_row), weight.layout,
+                              weight.rows - first_row, out.size(1)});
+}
+
+}  // namespace
+
 PackedProblem packed_problem(const Tensor& out, const Tensor& x, const std::vector<Tensor>& weights,
                              const std::vector<Tensor>& biases, Activation activation,
                              const Tensor& residual) {
-  const WeightFormat& first = weights[0].format;
-  const PackedShape shape{
-      x.dtype, out.size(0), 0, 0, x.size(1), code_bits(first.encoding), first.int8_activations};
-  PackedProblem problem{shape, out, x, residual, x.size(0)};
-  problem.activation = activation;
+  PackedProblem p{{x.dtype, out.size(0), 0, 0, x.size(1)}, out, x, residual, x.size(0)};
+  p.activation = activation;
+  p.gated = activation != Activation::none;
+  p.biased = !biases.empty();
+  p.int8_activations = weights[0].format.int8_activations;
+  p.fp8_activations = true;
+  p.needs.streamable = in_whole_packs(x);
   for (size_t i = 0; i < weights.size(); ++i) {
-    const int64_t rows = weights[i].size(-2);
-    problem.layouts[i] = SlabLayout(weights[i].format, problem.depth);
-    problem.weights.parts[i] = {weights[i].data, biases.empty() ? nullptr : biases[i].data,
-                                ceil_div(rows, kSlabRows) * problem.layouts[i].bytes,
-                                problem.weight_rows};
-    problem.weight_rows += rows;
+    p.views[i] = WeightView(weights[i]);
+    p.weights.parts[i] = {weights[i].data, p.biased ? biases[i].data : nullptr,
+                          weights[i].stride(-2), p.weight_rows};
+    p.needs.include(weights[i], p.views[i]);
+    p.needs.align_to(p.weight_rows);
+    p.weight_rows += p.views[i].rows;
+    p.fp8_activations &= weights[i].format.fp8_activations &&
+                         p.views[i].layout.group_size >= lesser(2 * Sm90PackedTile::kDepth, p.depth);
   }
-  return problem;
+  if (p.gated) p.needs.align_to(p.columns());
+  p.mappable = in_whole_packs(out, residual) && is_mappable(p, weights.size());
+  return p;
+}
+
+void expand_rows(Call& call, const Tensor& out, const Tensor& weight, int64_t first_row) {
+  dequantise(call, out, {}, WeightView(weight), first_row);
 }
 
 void embedding(Context& context, const Tensor& out, const Tensor& ids, const Tensor& weight) {
@@ -40,10 +79,7 @@ void embedding(Context& context, const Tensor& out, const Tensor& ids, const Ten
   if (out.elements() == 0) return;
 
   if (!is_packed(weight)) return gather_rows(call, out, weight, ids);
-  const SlabLayout layout(weight.format, depth);
-  embedding_kernel.run(
-      call,
-      {{out.dtype, tokens, layout.segments}, out, ids, weight.data, layout, weight.size(0), depth});
+  dequantise(call, out, ids, WeightView(weight), 0);
 }
 
 }  // namespace hotops

@@ -116,6 +116,13 @@ SlabLayout::SlabLayout(const WeightFormat& format, int64_t depth) : encoding(for
   const auto span = [&](int64_t size) { return size > 0 && size < depth ? size : columns; };
   group_size = static_cast<int>(span(format.group_size));
   super_group_size = static_cast<int>(span(format.super_group_size));
+  segment_bytes = code_bits(encoding) * kSlabLineBytes;
+  groups = ceil_div(columns, group_size);
+  const auto shift = [](int size, bool is_whole) {
+    return is_whole ? 30 : (size & (size - 1)) == 0 ? __builtin_ctz(size) : -1;
+  };
+  group_shift = shift(group_size, group_size == columns);
+  super_shift = shift(greater(super_group_size / group_size, 1), super_group_size == columns);
 
   const auto add = [&](Plane& plane, DType dtype, int64_t size) {
     plane = {codes_start, dtype};
@@ -127,7 +134,20 @@ SlabLayout::SlabLayout(const WeightFormat& format, int64_t depth) : encoding(for
   if (format.super_group_size > 0) add(super_scales, format.super_dtype, super_group_size);
   if (super_scales && mins) add(super_mins, format.super_dtype, super_group_size);
   codes_start = round_up(codes_start, kLineBytes);
-  bytes = codes_start + int64_t{segments} * code_bits(encoding) * kSlabLineBytes;
+  bytes = offset_of(segments);
+}
+
+WeightView::WeightView(const Tensor& weight) : data(static_cast<const char*>(weight.data)) {
+  if (!weight) return;
+  rows = weight.size(-2);
+  if (is_packed(weight)) {
+    layout = SlabLayout(weight.format, weight.size(-1));
+    slab_bytes = layout.bytes;
+    expert_bytes = ceil_div(rows, kSlabRows) * slab_bytes;
+  } else {
+    slab_bytes = kSlabRows * weight.stride(-2) * size_of(weight.dtype);
+    expert_bytes = weight.rank == 3 ? weight.stride(0) * size_of(weight.dtype) : 0;
+  }
 }
 
 int64_t packed_bytes(const WeightFormat& format, int64_t rows, int64_t depth) {

@@ -1,7 +1,8 @@
 #pragma once
 
-#include "core/policy.h"
-#include "ops/matmul/slab.h"
+#include "core/selection.h"
+#include "ops/linear/method.h"
+#include "ops/matmul/slab_plan.h"
 
 namespace hotops {
 
@@ -11,38 +12,75 @@ struct PackedShape {
   int experts = 0;  // 0 for a dense product
   int64_t weight_rows = 0;
   int64_t depth = 0;
-  int bits = 0;  // of the first weight's codes
+  bool gated = false;
+  bool normed = false;  // the kernel itself normalises x
   bool int8_activations = false;
+  bool fp8_activations = false;  // and groups so wide that Hopper's kernel can use them
+  bool mappable = false;         // Hopper's kernel can take the weights, and write the result
+  SlabNeeds needs;
+
+  HOTOPS_INLINE int64_t columns() const { return gated ? weight_rows / 2 : weight_rows; }
 
   std::string describe() const {
     return fields("dtype", name_of(dtype), "rows", bucket(rows), "experts", experts, "weight_rows",
-                  weight_rows, "depth", depth, "bits", bits, "int8_activations", int8_activations);
+                  weight_rows, "depth", depth, "gated", gated, "normed", normed, "bits", needs.bits,
+                  "table_bytes", needs.table_bytes, "rounds", int8_activations || fp8_activations);
   }
 };
 
-struct PackedPolicy : Policy {
-  static constexpr int kMaxThreads = 256;
+// With more rows, plain weights that are stacked with packed ones get a product of their own.
+constexpr int kMostMixedRows = 128;
 
-  int tokens = 1;  // rows of x that share one read of the weights
+// The streaming kernel's blocks add up a norm's squares in this much shared memory.
+constexpr int kNormExchangeBytes = 128;
 
-  std::string describe() const { return fields("tokens", tokens); }
+struct Sm90PackedTile {
+  static constexpr int kThreads = 512;
+  static constexpr int kWeightRows = 256;
+  static constexpr int kRows = 128;  // at most
+  static constexpr int kDepth = 64;  // of a step; twice that with FP8 activations
+  static constexpr int kSharedBytes = 227 * 1024;
 };
 
-inline std::vector<PackedPolicy> candidates(const Hardware& /*hardware*/,
-                                            const PackedShape& shape) {
-  const int64_t segments = ceil_div(shape.depth, kSegmentColumns);
-  const bool is_deep = segments >= PackedPolicy::kMaxThreads / kSlabRows;
-  std::vector<PackedPolicy> policies;
-  for (const int threads : {is_deep ? 256 : 128, is_deep ? 128 : 256}) {
-    PackedPolicy policy;
-    policy.threads = threads;
-    policy.registers = 128;
-    policy.why = "a thread decodes its own segments of one weight row";
-    policy.tokens = static_cast<int>(lesser(bucket(shape.rows), threads / kSlabRows));
-    policy.shared_bytes = 2 * policy.tokens * threads * 4;
-    policies.push_back(policy);
+// The sm80 tier has a SlabPolicy's fields, and the others only these.
+struct PackedPolicy : SlabPolicy {
+  static constexpr int kMaxPortableThreads = 256;
+
+  int tokens = 1;            // portable: rows of x that share one read of the weights
+  int cluster = 1;           // sm90: blocks that may load the weights together
+  bool fp8_inputs = false;   // sm90
+  int variant = 0;  // DEV
+
+  std::string describe() const {
+    if (tier == GpuTier::sm90) return fields("cluster", cluster, "fp8_inputs", fp8_inputs, "variant", variant);
+    return tier == GpuTier::sm80 ? SlabPolicy::describe() : fields("tokens", tokens);
   }
-  return policies;
-}
+};
+
+std::vector<PackedPolicy> candidates(const Hardware& hardware, const PackedShape& shape);
+
+// Here `normed` says that the op has a norm. The BLAS gets weights that are expanded for it.
+struct PackedMethodShape : PackedShape {
+  bool has_blas = false;
+};
+
+std::vector<Method<LinearMethod>> candidates(const Hardware& hardware,
+                                             const PackedMethodShape& shape);
+
+// What the blocks of one launch have to share among them.
+struct SlabWork {
+  const SlabNeeds& needs;
+  int64_t tokens;    // that a matrix usually meets
+  int64_t matrices;  // that are read
+  int64_t weight_rows;
+  bool gated;
+  int most_token_rows;  // that a matrix can meet
+  int tile_count;       // the first ones of kSlabTiles, which the kernel has
+  int other_bytes;      // of shared memory
+};
+
+bool can_stream(const Hardware& hardware, DType dtype, const SlabNeeds& needs);
+
+std::vector<SlabPolicy> slab_policies(const Hardware& hardware, const SlabWork& work);
 
 }  // namespace hotops

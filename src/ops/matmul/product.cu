@@ -1,8 +1,7 @@
 // The portable product with packed weights, dense or grouped. A block takes 16 columns and a few
 // tokens. Each thread decodes its own segments of one weight row, so a slab's lines load whole.
 #include "gpu/launch.h"
-#include "ops/matmul/kernels.h"
-#include "ops/moe/group_gemm_tiles.h"
+#include "ops/matmul/tiles.h"
 
 namespace hotops::gpu {
 namespace {
@@ -27,23 +26,32 @@ HOTOPS_DEVICE float segment_product(const PackedProblem& p, const T* x, int segm
   return sum * scale;
 }
 
-HOTOPS_DEVICE GroupTile find_tile(const GroupGemmProblem& groups, const Tiling& tiling) {
-  if (groups.experts > 0) return TileFinder(groups, tiling).find(blockIdx.x);
-  const auto first_row = static_cast<int>(blockIdx.x / tiling.column_tiles * tiling.tile_rows);
-  return {0, first_row, static_cast<int>(lesser(groups.rows - first_row, tiling.tile_rows)),
-          static_cast<int>(blockIdx.x % tiling.column_tiles)};
+template <class T>
+HOTOPS_DEVICE void read_weights(const PackedProblem& p, int expert, int64_t row, int segment,
+                                float (&weights)[kSegmentColumns]) {
+  const int part = p.part_of(row);
+  const WeightView& view = p.views[part];
+  if (!view.is_plain()) {
+    const PackedRow packed(view.slab(expert, 0), view.layout, row - p.weights.parts[part].first_row);
+    return packed.dequantise(segment, weights);
+  }
+#pragma unroll
+  for (int i = 0; i < kSegmentColumns; ++i) {
+    const int column = segment * kSegmentColumns + i;
+    weights[i] = column < p.depth ? to_float(p.weights.row<T>(row)[column]) : 0;
+  }
 }
 
 template <class T>
-__global__ void __launch_bounds__(PackedPolicy::kMaxThreads, 2)
+__global__ void __launch_bounds__(PackedPolicy::kMaxPortableThreads, 2)
     multiply_packed(PackedProblem p, GroupGemmProblem groups, Tiling tiling) {
   await_previous_kernel();
-  const GroupTile tile = find_tile(groups, tiling);
+  const GroupTile tile = own_tile(groups, tiling);
   if (!tile) return;
   const int slices = thread_count() / kSlabRows;
   const int slice = thread_index() / kSlabRows;
   const int64_t column = int64_t{tile.column_tile} * kSlabRows + thread_index() % kSlabRows;
-  const int halves = p.gated() ? 2 : 1;
+  const int halves = p.gated ? 2 : 1;
   const auto partial = [&](int half, int token, int thread) -> float& {
     return shared_memory<float>()[(half * tiling.tile_rows + token) * thread_count() + thread];
   };
@@ -51,13 +59,9 @@ __global__ void __launch_bounds__(PackedPolicy::kMaxThreads, 2)
   for (int half = 0; half < halves; ++half) {
     for (int token = 0; token < tile.rows; ++token) partial(half, token, thread_index()) = 0;
     const int64_t row = lesser(column, p.columns() - 1) + half * p.columns();
-    const int part = p.part_of(row);
-    const SlabLayout layout = p.layouts[part];
-    const PackedRow packed(p.weight(part, tile.expert), layout,
-                           row - p.weights.parts[part].first_row);
-    for (int segment = slice; segment < layout.segments; segment += slices) {
+    for (int segment = slice; segment * int64_t{kSegmentColumns} < p.depth; segment += slices) {
       float weights[kSegmentColumns];
-      packed.dequantise(segment, weights);
+      read_weights<T>(p, tile.expert, row, segment, weights);
       for (int token = 0; token < tile.rows; ++token) {
         const T* x = input_row<T>(groups, tile.first_row + token);
         partial(half, token, thread_index()) += segment_product(p, x, segment, weights);
@@ -77,18 +81,15 @@ __global__ void __launch_bounds__(PackedPolicy::kMaxThreads, 2)
   };
   const int token = tile.first_row + slice;
   float y = total(0);
-  if (p.gated()) y = activate(p.activation, y) * total(1);
+  if (p.gated) y = activate(p.activation, y) * total(1);
   if (p.residual) y += to_float(p.residual.at<T>(token)[column]);
   p.out.at<T>(token)[column] = from_float<T>(y);
 }
 
 void run(Call& call, const PackedProblem& p, const PackedPolicy& policy) {
-  call.require(p.rows <= INT32_MAX, "x has ", p.rows, " rows, needs under 2^31");
-  const GroupGemmShape shape{p.dtype, p.rows, p.experts, p.columns(), p.depth};
-  const GroupGemmProblem groups{shape, p.out, p.x, {}, p.expert_sizes, p.gather, p.topk};
-  const Tiling tiling(shape, policy.tokens, 1, kSlabRows);
-  const int64_t blocks = p.experts > 0 ? tiling.most_tiles(shape)
-                                       : ceil_div(p.rows, policy.tokens) * tiling.column_tiles;
+  const GroupGemmProblem groups = as_groups(call, p);
+  const Tiling tiling(groups, policy.tokens, 1, (p.gated ? 2 : 1) * kSlabRows);
+  const int64_t blocks = tile_count(groups, tiling);
   with_float_type(p.dtype, [&](auto type) {
     launch(call, multiply_packed<decltype(type)>, blocks, policy, p, groups, tiling);
   });

@@ -5,12 +5,23 @@
 // a load gives every lane a row of its own, and no sum crosses lanes.
 #pragma once
 
+#include "hotops/tensor.h"
 #include "ops/matmul/codes.h"
 
 namespace hotops {
 
 constexpr int kSlabRows = 16;
 constexpr int kSlabLineBytes = kSlabRows * 4;  // a word of each row
+
+// The tensor-core kernels look up a factor no more often than this many columns.
+HOTOPS_INLINE constexpr int least_group(Encoding encoding) {
+  return encoding == Encoding::int6 || encoding == Encoding::e2m1 ? 16 : 32;
+}
+
+// Those kernels keep 16 bits of scale for each row of a slab's group, and for integers an addend.
+HOTOPS_INLINE constexpr int factor_bytes(Encoding encoding) {
+  return kSlabRows * (is_integer(encoding) ? 4 : 2);
+}
 
 // One number for each row and each group of columns.
 struct Plane {
@@ -28,8 +39,13 @@ struct Plane {
 struct SlabLayout {
   Encoding encoding = Encoding::int4;
   int segments = 0;
+  int segment_bytes = 0;
+  int groups = 0;
   int group_size = 0;
   int super_group_size = 0;  // all the columns if there are no super scales
+  // From a column to its group, and from that to its super group. Negative if no shift does it.
+  int group_shift = -1;
+  int super_shift = -1;
   Plane scales, zero_points, mins, super_scales, super_mins;
   int64_t codes_start = 0;
   int64_t bytes = 0;
@@ -39,12 +55,34 @@ struct SlabLayout {
   SlabLayout(const WeightFormat& format, int64_t depth);
 
   HOTOPS_INLINE int64_t offset_of(int segment) const {
-    return codes_start + int64_t{segment} * code_bits(encoding) * kSlabLineBytes;
+    return codes_start + int64_t{segment} * segment_bytes;
+  }
+
+  bool suits_tensor_cores() const {
+    return group_shift >= 0 && super_shift >= 0 && group_size >= least_group(encoding);
   }
 
   // Where there is no plane of them.
   HOTOPS_INLINE int usual_zero_point() const {
     return is_integer(encoding) && !mins ? 1 << (code_bits(encoding) - 1) : 0;
+  }
+};
+
+// A matrix, or one for each expert. It may be plain, where it is stacked with packed ones.
+struct WeightView {
+  const char* data = nullptr;
+  int64_t rows = 0;
+  int64_t slab_bytes = 0;  // from a row to the sixteenth after it
+  int64_t expert_bytes = 0;
+  SlabLayout layout;
+
+  WeightView() = default;
+  explicit WeightView(const Tensor& weight);
+
+  HOTOPS_INLINE bool is_plain() const { return layout.segments == 0; }
+
+  HOTOPS_INLINE const char* slab(int expert, int64_t row) const {
+    return data + expert * expert_bytes + row / kSlabRows * slab_bytes;
   }
 };
 

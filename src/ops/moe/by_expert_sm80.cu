@@ -1,59 +1,12 @@
 // Both products for a decode batch. A block takes a tile of one expert's rows, looks through the
 // ids for that expert's tokens, and streams the tile against them: nothing is sorted or copied.
-#include "gpu/divisor.h"
 #include "ops/linear/stream_tile.h"
-#include "ops/moe/few_tokens.h"
+#include "ops/moe/expert_units.h"
 
 namespace hotops::gpu {
 namespace {
 
 using Problem = FewTokenProblem<ExpertsShape>;
-
-// Blocks come in runs of `tiles`, a run to a unit. The shared expert has the first units, each with
-// one pass's tokens. Then comes a unit for each expert or, if choices are fewer, for each choice:
-// that serves the choice's expert, unless an earlier choice does.
-struct Units {
-  Divisor tiles;
-  Divisor topk;
-  int shared;
-  int choices;
-  bool by_choice;
-};
-
-// Heads a list of choices in shared memory.
-struct Members {
-  int count;
-  int taken;  // by an earlier unit
-
-  HOTOPS_DEVICE uint16_t* choices() { return reinterpret_cast<uint16_t*>(this + 1); }
-};
-
-// Returns the unit's expert, or -1 if it has nothing to do. A token's result does not depend on its
-// place in the list, so any order will do.
-HOTOPS_DEVICE int list_members(const Problem& p, const Units& units, int unit, Members& members) {
-  constexpr int kBatch = 4;  // loads in flight
-  const auto expert_of = [&](int choice) {
-    const Divisor::Parts parts = units.topk.split(lesser(choice, units.choices - 1));
-    return p.expert_of(parts.quotient, parts.remainder);
-  };
-  const int of_own_choice = expert_of(unit);
-  const int expert = units.by_choice ? of_own_choice : unit;
-#pragma unroll 1
-  for (int first = thread_index(); first < units.choices; first += kBatch * thread_count()) {
-    int experts[kBatch];
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) experts[i] = expert_of(first + i * thread_count());
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int choice = first + i * thread_count();
-      if (choice >= units.choices || experts[i] != expert) continue;
-      if (units.by_choice && choice < unit) atomic_add(&members.taken, 1);
-      members.choices()[atomic_add(&members.count, 1)] = static_cast<uint16_t>(choice);
-    }
-  }
-  block_barrier();
-  return members.count > 0 && members.taken == 0 ? expert : -1;
-}
 
 template <class Tile, bool Up>
 __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerSm)
@@ -118,14 +71,11 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerSm)
 template <class Shape>
 void run(Call& call, const FewTokenProblem<Shape>& problem, const ProductPolicy& policy) {
   constexpr bool kUp = std::is_same_v<Shape, ExpertUpShape>;
-  const int choices = static_cast<int>(problem.tokens * problem.topk);
   const int64_t tiles = ceil_div(kUp ? problem.width : problem.hidden / 2, policy.tile_pairs());
-  const int shared = problem.shared ? static_cast<int>(ceil_div(problem.tokens, policy.tokens)) : 0;
-  const Units units{Divisor(tiles), Divisor(problem.topk), shared, choices,
-                    choices < problem.experts};
+  const Units units(problem, tiles, policy.tokens);
   const Problem any{static_cast<const ExpertsShape&>(problem),
                     static_cast<const FewTokenArguments&>(problem)};
-  const int64_t blocks = tiles * (shared + lesser(choices, problem.experts));
+  const int64_t blocks = units.blocks(problem.experts);
   const int64_t tile_bytes =
       2 * policy.tile_pairs() * (kUp ? problem.hidden : problem.width) * size_of(problem.dtype);
   int64_t early_blocks = int64_t{policy.prefetch_kib} * 1024 / tile_bytes;

@@ -3,6 +3,7 @@
 
 #include "ops/moe/few_tokens_policy.h"
 #include "ops/moe/kernels.h"
+#include "ops/moe/packed_policy.h"
 
 namespace hotops {
 
@@ -39,6 +40,16 @@ struct FewTokenProblem : Shape, FewTokenArguments {
   }
 };
 
+// With packed weights these take the place of `gate` and `up`, or of `down`.
+template <class Shape>
+struct PackedExpertsProblem : FewTokenProblem<Shape> {
+  WeightView routed_view;
+  WeightView shared_views[2];
+};
+
+extern Kernel<PackedExpertsProblem<PackedExpertsShape>, SlabPolicy> packed_up_kernel;
+extern Kernel<PackedExpertsProblem<PackedExpertsShape>, SlabPolicy> packed_down_kernel;
+extern Kernel<PackedExpertsProblem<PackedTokenDownShape>, SlabPolicy> packed_token_down_kernel;
 extern Kernel<FewTokenProblem<TokenUpShape>, ProductPolicy> token_up_kernel;
 extern Kernel<FewTokenProblem<TokenDownShape>, ProductPolicy> token_down_kernel;
 extern Kernel<FewTokenProblem<ExpertUpShape>, ProductPolicy> expert_up_kernel;

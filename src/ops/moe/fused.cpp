@@ -9,6 +9,10 @@ Kernel<FewTokenProblem<TokenUpShape>, ProductPolicy> token_up_kernel("token_up")
 Kernel<FewTokenProblem<TokenDownShape>, ProductPolicy> token_down_kernel("token_down");
 Kernel<FewTokenProblem<ExpertUpShape>, ProductPolicy> expert_up_kernel("expert_up");
 Kernel<FewTokenProblem<ExpertDownShape>, ProductPolicy> expert_down_kernel("expert_down");
+Kernel<PackedExpertsProblem<PackedExpertsShape>, SlabPolicy> packed_up_kernel("packed_up");
+Kernel<PackedExpertsProblem<PackedExpertsShape>, SlabPolicy> packed_down_kernel("packed_down");
+Kernel<PackedExpertsProblem<PackedTokenDownShape>, SlabPolicy> packed_token_down_kernel(
+    "packed_token_down");
 
 namespace {
 
@@ -139,8 +143,38 @@ FewTokenArguments few_token_arguments(Call& call, const Mixture& m, const Expert
           {}};
 }
 
+// One of the two products with packed weights, without its arguments.
+PackedExpertsProblem<PackedExpertsShape> packed_product(const Mixture& m, const ExpertsShape& shape,
+                                                        bool is_up) {
+  const SharedExpert& shared = m.experts.shared;
+  PackedExpertsProblem<PackedExpertsShape> p{{{shape, is_up}}};
+  const auto include = [&](WeightView& view, const Tensor& weight) {
+    view = WeightView(weight);
+    p.needs.include(weight, view);
+  };
+  include(p.routed_view, is_up ? m.experts.w13 : m.experts.w2);
+  if (shape.shared) include(p.shared_views[0], is_up ? shared.gate_proj : shared.down_proj);
+  if (shape.shared && is_up) include(p.shared_views[1], shared.up_proj);
+  if (is_up) p.needs.align_to(m.width());
+  p.needs.streamable &= in_whole_packs(m.x);
+  return p;
+}
+
+void run_packed(Call& call, const Mixture& m, const ExpertsShape& shape,
+                const FewTokenArguments& arguments, bool by_token) {
+  auto up = packed_product(m, shape, true);
+  auto down = packed_product(m, shape, false);
+  static_cast<FewTokenArguments&>(up) = static_cast<FewTokenArguments&>(down) = arguments;
+  up.by_token = by_token;
+  packed_up_kernel.run(call, up);
+  if (!by_token) return packed_down_kernel.run(call, down);
+  packed_token_down_kernel.run(
+      call, {{{static_cast<const PackedExpertsShape&>(down)}, arguments}, down.routed_view, {down.shared_views[0]}});
+}
+
 void run_by_token(Call& call, const Mixture& m, const ExpertsShape& shape) {
   const FewTokenArguments arguments = few_token_arguments(call, m, shape);
+  if (m.has_packed_weights()) return run_packed(call, m, shape, arguments, true);
   token_up_kernel.run(call, {{shape}, arguments});
   token_down_kernel.run(call, {{shape}, arguments});
 }
@@ -149,20 +183,34 @@ void run_by_expert(Call& call, const Mixture& m, const ExpertsShape& shape) {
   const Tensor y = call.scratch(m.x.dtype, {m.tokens() * shape.slots(), m.hidden()});
   FewTokenArguments arguments = few_token_arguments(call, m, shape);
   arguments.y = y;
-  expert_up_kernel.run(call, {{shape}, arguments});
-  expert_down_kernel.run(call, {{shape}, arguments});
+  if (m.has_packed_weights()) {
+    run_packed(call, m, shape, arguments, false);
+  } else {
+    expert_up_kernel.run(call, {{shape}, arguments});
+    expert_down_kernel.run(call, {{shape}, arguments});
+  }
   combine(call, m, y, {},
           shape.shared ? y.slice(0, m.choices(), m.tokens()) : run_shared_expert(call, m));
+}
+
+ExpertsMethod method_of(const Call& call, const Mixture& m, ExpertsMethodShape shape) {
+  if (!call.on_gpu() || m.choices() * m.count() == 0) return ExpertsMethod::sorted;
+  if (m.has_packed_weights()) {
+    const auto up = packed_product(m, shape, true);
+    if (!can_skip_the_sort(call.hardware(), up, packed_product(m, shape, false))) {
+      return ExpertsMethod::sorted;
+    }
+    shape.bits = up.needs.bits;
+    shape.aligned = true;
+  }
+  return select_method(call, "experts_method", shape);
 }
 
 void run(Call& call, const Mixture& m) {
   if (m.x.elements() == 0) return;
   ExpertsMethodShape shape{shape_of(m)};
   shape.shared_apart = m.experts.shared.gate_proj && !shape.shared;
-  const bool has_work = m.choices() * m.count() > 0;
-  const ExpertsMethod method = call.on_gpu() && has_work && !m.has_packed_weights()
-                                   ? select_method(call, "experts_method", shape)
-                                   : ExpertsMethod::sorted;
+  const ExpertsMethod method = method_of(call, m, shape);
   if (method == ExpertsMethod::by_token) return run_by_token(call, m, shape);
   if (m.router.logits) topk_kernel.run(call, m.router);
   method == ExpertsMethod::by_expert ? run_by_expert(call, m, shape) : run_sorted(call, m);

@@ -8,32 +8,18 @@
 #include "gpu/hopper_mma.h"
 #include "gpu/hopper_tensor_map.h"
 #include "gpu/pack.h"
-#include "ops/moe/group_gemm_tiles.h"
+#include "ops/moe/group_pipeline.h"
 
 namespace hotops::gpu {
 namespace {
 
 using Layout = Sm90GroupTile;
-using Element = uint16_t;  // to those that only move it
-
-constexpr int kConsumers = 2;
-constexpr int kWarpgroupWarps = kWarpgroupThreads / kGroupLanes;
-constexpr int kGranule = 8;
-constexpr int kOrders = 2;
+using Orders = OrderQueue<Layout::kRows, 2>;
 // A tile's weights come in two halves: gate and up, or two runs of columns. Each consumer takes one
 // slab of both.
 constexpr int kHalfRows = Layout::kWeightRows / 2;
 constexpr int kSlabRows = kHalfRows / kConsumers;
 constexpr int kParcelRows = 48;
-// A warpgroup moves rows in passes, a pack a thread.
-constexpr int kPackLength = kPackBytes / sizeof(Element);
-constexpr int kRowPacks = kTileRowBytes / kPackBytes;
-constexpr int kPassRows = kWarpgroupThreads / kRowPacks;
-
-HOTOPS_DEVICE int own_row() {
-  return static_cast<int>(threadIdx.x % kWarpgroupThreads / kRowPacks);
-}
-HOTOPS_DEVICE int own_pack() { return static_cast<int>(threadIdx.x % kRowPacks); }
 
 struct Arguments {
   CUtensorMap weights;
@@ -41,15 +27,6 @@ struct Arguments {
   Tiling tiling;
   int steps;
   int cluster;
-};
-
-// A tile, as the other warps learn of it.
-struct Order {
-  int expert;  // negative after the last tile
-  int first_row;
-  int rows;
-  int first_column;
-  int shares_weights;  // with the cluster's other block
 };
 
 struct Storage {
@@ -61,70 +38,13 @@ struct Storage {
   Stage stages[Layout::kStages];
   char parcels[kConsumers][2][kParcelRows * kTileRowBytes];
   Barrier full[Layout::kStages], empty[Layout::kStages];
-  Barrier posted[kOrders], taken[kOrders];
-  Order orders[kOrders];
-  const Element* sources[kOrders][Layout::kRows];  // of an order's rows
+  Orders orders;
 };
 static_assert(sizeof(Storage) <= Layout::kSharedBytes);
 
-// A warp's place in the queue of orders.
-class Inbox {
- public:
-  HOTOPS_DEVICE explicit Inbox(Storage& s) : s_(s) {}
-
-  // Waits for the next order, and returns whether it is a tile. `also` may read its sources.
-  template <class Also>
-  HOTOPS_DEVICE bool take(Order& order, Also also) {
-    s_.posted[ring_.stage].wait(ring_.parity);
-    // The shuffles let the compiler keep all that follows from an order in uniform registers.
-    const Order& posted = s_.orders[ring_.stage];
-    order = {shuffle(posted.expert, 0), shuffle(posted.first_row, 0), shuffle(posted.rows, 0),
-             shuffle(posted.first_column, 0), shuffle(posted.shares_weights, 0)};
-    also(s_.sources[ring_.stage]);
-    s_.taken[ring_.stage].arrive();
-    ring_.advance();
-    return order.expert >= 0;
-  }
-  HOTOPS_DEVICE bool take(Order& order) {
-    return take(order, [](const Element* const*) {});
-  }
-
- private:
-  Storage& s_;
-  Ring<kOrders> ring_;
-};
-
-HOTOPS_DEVICE void schedule(const Arguments& a, Storage& s, int rank) {
-  TileFinder finder(a.p, a.tiling);
-  Ring<kOrders> ring;
-  for (uint32_t number = blockIdx.x - rank;; number += gridDim.x, ring.advance()) {
-    GroupTile tile = finder.find(number);
-    bool shares_weights = false;
-    if (tile && a.cluster > 1) {
-      // The blocks of a cluster keep step, so one that has no tile follows along with no rows.
-      const GroupTile next = finder.find(number + 1);
-      shares_weights =
-          !next || (next.expert == tile.expert && next.column_tile == tile.column_tile);
-      if (rank == 1 && next) tile = next;
-      if (rank == 1 && !next) tile.rows = 0;
-    }
-    s.taken[ring.stage].wait(ring.parity ^ 1);
-    // The last row repeats, so that whole passes can be copied.
-    for (int row = lane_index(); row < round_up(tile.rows, kPassRows); row += kGroupLanes)
-      s.sources[ring.stage][row] =
-          input_row<Element>(a.p, tile.first_row + lesser(row, tile.rows - 1));
-    if (lane_index() == 0) {
-      s.orders[ring.stage] = {tile.expert, tile.first_row, tile.rows,
-                              tile.column_tile * a.tiling.tile_columns, shares_weights};
-    }
-    s.posted[ring.stage].arrive();
-    if (!tile) return;
-  }
-}
-
 HOTOPS_DEVICE void load_weights(const Arguments& a, Storage& s, int rank) {
   const int half_rows = a.p.gated ? static_cast<int>(a.p.columns) : kHalfRows;
-  Inbox inbox(s);
+  Inbox inbox(s.orders);
   Ring<Layout::kStages> ring;
   for (Order order; inbox.take(order);) {
     for (int step = 0; step < a.steps; ++step, ring.advance()) {
@@ -145,46 +65,15 @@ HOTOPS_DEVICE void load_weights(const Arguments& a, Storage& s, int rank) {
   }
 }
 
-// Threads copy the rows, as the copy engine can neither follow an index nor stop at an expert's
-// end. What a stage holds past them reaches only sums that are never stored.
 HOTOPS_DEVICE void gather_rows(const Arguments& a, Storage& s) {
-  constexpr int kPasses = Layout::kRows / kPassRows;
-  const Element* sources[kPasses];
-  const auto read_sources = [&](const Element* const* posted) {
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) sources[pass] = posted[pass * kPassRows + own_row()];
-  };
-
-  Inbox inbox(s);
+  RowGatherer<Orders> gatherer(s.orders, a.p);
   Ring<Layout::kStages> ring;
-  for (Order order; inbox.take(order, read_sources);) {
+  for (Order order; gatherer.take(order);) {
     for (int step = 0; step < a.steps; ++step, ring.advance()) {
-      const uint32_t start = step * Layout::kDepth + own_pack() * kPackLength;
-      const bool inside = start < static_cast<uint32_t>(a.p.depth);
-      char* const to = s.stages[ring.stage].inputs + swizzled_offset(own_row(), own_pack());
       s.empty[ring.stage].wait(ring.parity ^ 1);
-#pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) {
-        const Element* const from = sources[pass] + (inside ? start : 0);
-        if (pass * kPassRows < order.rows)
-          copy_async(to + pass * kPassRows * kTileRowBytes, from, inside);
-      }
+      gatherer.copy(s.stages[ring.stage].inputs, order, step);
       s.full[ring.stage].arrive_after_copies();
     }
-  }
-}
-
-// Calls body(constant) with the least multiple of the granule, from Low to High, that holds `rows`.
-template <int Low, int High, class Body>
-HOTOPS_DEVICE void with_height(int rows, Body body) {
-  if constexpr (Low == High) {
-    body(std::integral_constant<int, Low>{});
-  } else {
-    constexpr int kMiddle = (Low + High) / 2 / kGranule * kGranule;
-    if (rows <= kMiddle)
-      with_height<Low, kMiddle>(rows, body);
-    else
-      with_height<kMiddle + kGranule, High>(rows, body);
   }
 }
 
@@ -196,8 +85,8 @@ class Consumer {
   HOTOPS_DEVICE Consumer(const Arguments& a, Storage& s, int index) : a_(a), s_(s), index_(index) {}
 
   HOTOPS_DEVICE void run() {
-    if (index_ == 1) pass_turn();
-    Inbox inbox(s_);
+    if (index_ == 1) pass_turn(index_);
+    Inbox inbox(s_.orders);
     for (Order order; inbox.take(order);) {
       __builtin_assume(a_.steps > 0);
 #pragma unroll 1
@@ -219,16 +108,13 @@ class Consumer {
       }
     }
     send(0, kParcels);
-    if (index_ == 0) await_turn();
+    if (index_ == 0) await_turn(index_);
   }
 
  private:
   static constexpr int kParcels = Layout::kRows / kParcelRows;
   static constexpr int kParcelPasses = kParcelRows / kPassRows;
 
-  // The consumers take turns at the tensor cores, and each does its other work in the other's turn.
-  HOTOPS_DEVICE void await_turn() { team_barrier(1 + index_, kConsumers * kWarpgroupThreads); }
-  HOTOPS_DEVICE void pass_turn() { team_arrive(2 - index_, kConsumers * kWarpgroupThreads); }
   HOTOPS_DEVICE void meet() { team_barrier(3 + index_, kWarpgroupThreads); }
 
   HOTOPS_DEVICE void multiply(int rows, bool add) {
@@ -240,7 +126,7 @@ class Consumer {
       auto& first = reinterpret_cast<Sums&>(sums_[0]);
       auto& second = reinterpret_cast<Sums&>(sums_[1]);
       s_.full[ring_.stage].wait(ring_.parity);
-      await_turn();
+      await_turn(index_);
       begin_products();
 #pragma unroll
       for (int k = 0; k < kTileRowBytes; k += 32) {
@@ -248,7 +134,7 @@ class Consumer {
         wgmma<T>(second, weights + (kHalfRows * kTileRowBytes + k), inputs + k, add || k > 0);
       }
       commit_products();
-      pass_turn();
+      pass_turn(index_);
       await_products<0>();
       pin(first);
       pin(second);
@@ -321,10 +207,7 @@ __global__ void __launch_bounds__(Layout::kThreads, 1)
       s.full[stage].init(1 + kWarpgroupThreads);
       s.empty[stage].init(a.cluster * kConsumers * kWarpgroupWarps);
     }
-    for (int order = 0; order < kOrders; ++order) {
-      s.posted[order].init(kGroupLanes);
-      s.taken[order].init(kGroupLanes + (kConsumers + 1) * kWarpgroupThreads);
-    }
+    s.orders.init(kGroupLanes + (kConsumers + 1) * kWarpgroupThreads);
     publish_barriers();
   }
   cluster_arrive();
@@ -342,7 +225,7 @@ __global__ void __launch_bounds__(Layout::kThreads, 1)
     if (warpgroup > kConsumers) {
       gather_rows(a, s);
     } else if (warp == 0) {
-      schedule(a, s, rank);
+      post_orders(s.orders, a.p, a.tiling, a.cluster, [](const GroupTile&, int) {});
     } else if (warp == 1) {
       load_weights(a, s, rank);
     }
@@ -360,10 +243,9 @@ void run(Call& call, const GroupGemmProblem& p, const GroupGemmPolicy& policy) {
                   {p.gated ? 2 * p.columns : p.columns, p.weights.stride[1], kHalfRows},
                   {p.experts, p.weights.stride[0], 1}});
   const int steps = static_cast<int>(ceil_div(p.depth, Layout::kDepth));
-  const int64_t clusters = lesser(ceil_div(tiling.most_tiles(p), policy.cluster),
-                                  greater(call.hardware().sms / policy.cluster, 1));
+  const int64_t blocks = persistent_blocks(call.hardware(), tiling.most_tiles(p), policy.cluster);
   with_half_type(p.dtype, [&](auto element) {
-    launch_clusters(call, multiply_groups<decltype(element)>, clusters * policy.cluster,
+    launch_clusters(call, multiply_groups<decltype(element)>, blocks,
                     policy.cluster, policy, Arguments{weights, p, tiling, steps, policy.cluster});
   });
 }

@@ -81,7 +81,9 @@ class TileFinder {
     const int expert = next_expert_ + lane_index();
     const int first_row = shuffle(end_row_, kLastLane);
     const int room = static_cast<int>(p_.rows) - first_row;
-    const int64_t size = expert < p_.experts ? p_.expert_sizes.integer(expert) : 0;
+    const int64_t size = expert >= p_.experts ? 0
+                         : p_.expert_sizes    ? p_.expert_sizes.integer(expert)
+                                              : room;
     // A running sum that stops at the last row, and so cannot overflow.
     auto sum = static_cast<int>(lesser(greater(size, 0), room));
 #pragma unroll
@@ -104,10 +106,14 @@ class TileFinder {
   int end_strip_ = 0;
 };
 
-// A live row of the input.
+// Where a live row of the input lies in x.
+HOTOPS_DEVICE int input_index(const GroupGemmProblem& p, int row) {
+  return p.gather != nullptr ? p.gather[row] / p.topk : row;
+}
+
 template <class T>
 HOTOPS_DEVICE const T* input_row(const GroupGemmProblem& p, int row) {
-  return p.x.at<T>(p.gather != nullptr ? p.gather[row] / p.topk : row);
+  return p.x.at<T>(input_index(p, row));
 }
 
 // The weights of a column of the result, or null past the last. `up` picks a gated column's second.

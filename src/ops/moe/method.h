@@ -14,9 +14,11 @@ enum class ExpertsMethod : uint8_t {
 
 struct ExpertsMethodShape : ExpertsShape {
   bool shared_apart = false;  // the shared expert has another width, and so products of its own
+  int bits = 0;               // of packed weights' codes
 
   std::string describe() const {
-    return ExpertsShape::describe() + " " + fields("shared_apart", shared_apart);
+    return ExpertsShape::describe() + " " + fields("shared_apart", shared_apart) +
+           (bits > 0 ? " " + fields("bits", bits) : "");
   }
 };
 

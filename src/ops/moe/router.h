@@ -88,4 +88,19 @@ class Router {
   float max_ = 0;
 };
 
+// The whole block calls this. Its first group makes a token's first `count` choices.
+HOTOPS_DEVICE void route_in_block(const TopkProblem& routing, int64_t token, int count,
+                                  bool publishes, uint32_t* words) {
+  if (group_index() == 0) {
+    Router router(routing, token, words);
+    router.choose(count);
+    if (publishes) router.publish();
+  }
+  block_barrier();
+}
+
+HOTOPS_DEVICE uint32_t routed_id(const TopkProblem& routing, const uint32_t* words, int k) {
+  return words[routing.experts + 2 * k];
+}
+
 }  // namespace hotops::gpu

@@ -15,13 +15,8 @@ using Problem = FewTokenProblem<TokenUpShape>;
 HOTOPS_DEVICE int find_expert(const Problem& p, int64_t token, int k, bool publishes) {
   if (!p.routing.logits) return p.expert_of(token, k);
   auto* words = shared_memory<uint32_t>();
-  if (group_index() == 0) {
-    Router router(p.routing, token, words);
-    router.choose(k + 1);
-    if (publishes) router.publish();
-  }
-  block_barrier();
-  return p.expert_of.local(words[p.routed_experts + 2 * k]);
+  route_in_block(p.routing, token, k + 1, publishes, words);
+  return p.expert_of.local(routed_id(p.routing, words, k));
 }
 
 template <class P>

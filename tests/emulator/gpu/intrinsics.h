@@ -12,6 +12,7 @@
 #define MUTANT ""
 #endif
 #define __global__
+#define __grid_constant__
 #define __host__
 #define __device__
 #define __forceinline__ inline

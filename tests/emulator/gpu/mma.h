@@ -14,6 +14,8 @@ void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, Site s
   emulator::together(emulator::multiply<T>, &mine, site);
 }
 
+inline char* held_in_register(char* shared) { return shared; }
+
 inline void load_matrices(uint32_t (&m)[4], const void* row, Site site = {}) {
   emulator::MatrixRow mine{m, row};
   emulator::together(emulator::load_matrices<false>, &mine, site);
@@ -34,6 +36,11 @@ template <int Pending>
 void await_copies() {
   emulator::await_copies(Pending);
 }
+
+inline void warp_barrier(Site site = {}) {
+  emulator::together([](void* const*) {}, nullptr, site);
+}
+inline void barrier_of_branches() { block_barrier(); }
 
 inline bool warp_any(bool holds, Site site = {}) { return group_max(holds ? 1U : 0U, site) != 0; }
 

@@ -1,0 +1,472 @@
+// The product of many rows with packed weights on Hopper, dense or grouped; see group_pipeline.h.
+//
+// The copy engine loads the codes, and the warpgroup that gathers the rows also turns each step's
+// scales into factors. The consumers decode the weights into registers, from where wgmma takes them
+// as its M side. Two more warps store the results, while the next tile is under way.
+//
+// With FP8 activations nothing is decoded. Each step's sums are scaled, and added up in float32,
+// because the tensor cores keep only 14 bits of a sum of FP8 products.
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
+
+#include "gpu/hopper_mma.h"
+#include "gpu/hopper_tensor_map.h"
+#include "ops/matmul/factors.h"
+#include "ops/matmul/round_rows.h"
+#include "ops/matmul/tiles.h"
+#include "ops/moe/group_pipeline.h"
+
+namespace hotops::gpu {
+namespace {
+
+using Layout = Sm90PackedTile;
+using Orders = OrderQueue<Layout::kRows, 4>;
+
+// A tile's weights come in two halves: gate and up, or two runs of columns. Each of the consumers'
+// warps takes one slab of both.
+constexpr int kHalfRows = Layout::kWeightRows / 2;
+constexpr int kHalfSlabs = kHalfRows / kSlabRows;
+constexpr int kTileSlabs = 2 * kHalfSlabs;
+constexpr int kStorers = 2;  // warps
+
+struct Arguments {
+  CUtensorMap codes[StackedWeights::kMaxParts];
+  PackedProblem p;
+  GroupGemmProblem groups;  // with FP8 activations, its x is the rounded one
+  const float* row_scales;
+  Tiling tiling;
+  int steps;
+  int cluster;
+  int variant;
+};
+
+template <bool Fp8>
+struct Storage {
+  static constexpr bool kFp8 = Fp8;
+  static constexpr int kDepth = Fp8 ? 2 * Layout::kDepth : Layout::kDepth;
+  static constexpr int kSegments = kDepth / kSegmentColumns;
+  static constexpr int kStages = Fp8 ? 3 : 4;
+
+  struct Stage {
+    char codes[2][kHalfRows * kDepth];  // each half's slabs lie close, whatever their codes' width
+    char inputs[Layout::kRows * kTileRowBytes];
+    char factors[(Fp8 ? 1 : kDepth / 16) * Layout::kWeightRows * 4];  // [groups][slabs]
+  };
+
+  Stage stages[kStages];
+  Element results[Layout::kRows][Layout::kWeightRows + kPackLength];  // padded for the banks
+  float row_scales[Orders::kSlots][Layout::kRows];
+  Orders orders;
+  Barrier full[kStages], empty[kStages];
+  Barrier staged, stored;
+};
+
+// Where half of a tile's weights begins.
+struct Half {
+  int part;
+  int row;
+};
+
+HOTOPS_DEVICE Half half_of(const Arguments& a, int first_column, int half) {
+  const int row = first_column + half * (a.p.gated ? static_cast<int>(a.groups.columns) : kHalfRows);
+  const int part = a.p.part_of(row);
+  return {part, row - static_cast<int>(a.p.weights.parts[part].first_row)};
+}
+
+// A slab past the weight's end repeats its last.
+HOTOPS_DEVICE const char* slab_of(const Arguments& a, int expert, Half half, int slab) {
+  const WeightView& view = a.p.views[half.part];
+  return view.slab(expert, lesser(half.row + slab % kHalfSlabs * kSlabRows, view.rows - 1));
+}
+
+template <class S>
+HOTOPS_DEVICE void schedule(const Arguments& a, S& s) {
+  post_orders(s.orders, a.groups, a.tiling, a.cluster, [&](const GroupTile& tile, int slot) {
+    if (tile && lane_index() < kTileSlabs) {
+      const Half half = half_of(a, tile.column_tile * a.tiling.tile_columns, lane_index() / kHalfSlabs);
+      prefetch(slab_of(a, tile.expert, half, lane_index()),
+               static_cast<int>(a.p.views[half.part].layout.codes_start));
+    }
+    if constexpr (S::kFp8) {
+      for (int row = lane_index(); row < tile.rows; row += kGroupLanes) {
+        s.row_scales[slot][row] = a.row_scales[input_index(a.groups, tile.first_row + row)];
+      }
+    }
+  });
+}
+
+template <class S>
+HOTOPS_DEVICE void load_codes(const Arguments& a, S& s) {
+  const int rank = static_cast<int>(blockIdx.x) & (a.cluster - 1);
+  const int slab_bytes = S::kSegments * a.p.views[0].layout.segment_bytes;
+  Inbox inbox(s.orders);
+  Ring<S::kStages> ring;
+  for (Order order; inbox.take(order);) {
+    const Half halves[2] = {half_of(a, order.first_column, 0), half_of(a, order.first_column, 1)};
+    const auto first_slab = [&](Half half) {
+      return order.expert * ceil_div(static_cast<int>(a.p.views[half.part].rows), kSlabRows) +
+             half.row / kSlabRows;
+    };
+    const int slabs[2] = {first_slab(halves[0]), first_slab(halves[1])};
+    for (int step = 0; step < a.steps; ++step, ring.advance()) {
+      auto& codes = s.stages[ring.stage].codes;
+      Barrier& full = s.full[ring.stage];
+      const int start = step * (slab_bytes / kTileRowBytes);
+      s.empty[ring.stage].wait(ring.parity ^ 1);
+      if (!elect_one()) continue;
+      full.arrive_expecting(kTileSlabs * slab_bytes);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const CUtensorMap& map = a.codes[halves[half].part];
+        if (order.shares_weights == 0) {
+          load_box(codes[half], map, full, 0, start, slabs[half]);
+        } else if (half == rank) {
+          multicast_box(codes[half], map, full, 0b11, 0, start, slabs[half]);
+        }
+      }
+    }
+  }
+}
+
+// A thread also makes the factors of half a slab, for one of the step's groups.
+template <class T, class S>
+HOTOPS_DEVICE void gather_rows_and_factors(const Arguments& a, S& s) {
+  const int first_row = thread_index() % 2 * kFactorRows;
+  const int slab = lane_index() / 2;
+  const int group = group_index() % kWarpgroupWarps;
+  const SlabLayout& first_layout = a.p.views[0].layout;
+  const bool has_factors = group <= (S::kFp8 ? 0 : (S::kDepth - 1) >> first_layout.group_shift);
+  RowGatherer<Orders> gatherer(s.orders, a.groups);
+  Ring<S::kStages> ring;
+  for (Order order; gatherer.take(order);) {
+    const Half half = half_of(a, order.first_column, slab / kHalfSlabs);
+    const char* planes = slab_of(a, order.expert, half, slab);
+#pragma unroll 1
+    for (int step = 0; step < a.steps; ++step, ring.advance()) {
+      auto& stage = s.stages[ring.stage];
+      uint4 packs[2] = {};
+      if (has_factors) {
+        const GroupFactors factors(planes, a.p.views[half.part].layout,
+                                   (step * S::kDepth >> first_layout.group_shift) + group, first_row);
+        if constexpr (S::kFp8) {
+          const RowNumbers scales = factors.scales();
+          memcpy(packs, &scales, sizeof(packs));
+        } else {
+          factors.round_to<T>(packs);
+        }
+      }
+      s.empty[ring.stage].wait(ring.parity ^ 1);
+      gatherer.copy(stage.inputs, order, step);
+      s.full[ring.stage].arrive_after_copies();
+      // Scales in float32 take as much room as an integer's factors.
+      const Encoding like = S::kFp8 ? Encoding::int8 : first_layout.encoding;
+      if (has_factors) {
+        store_factors(stage.factors + (group * kTileSlabs + slab) * factor_bytes(like), like, first_row, packs);
+      }
+      s.full[ring.stage].arrive();
+    }
+  }
+}
+
+template <class T, class S>
+HOTOPS_DEVICE void store_results(const Arguments& a, S& s, int storer) {
+  constexpr int kBatch = 4;  // rows in flight
+  const int row_lanes = a.tiling.tile_columns / kPackLength;
+  const int offset = lane_index() % row_lanes * kPackLength;
+  const int first = (storer * kGroupLanes + lane_index()) / row_lanes * kBatch;
+  const int stride = kStorers * kGroupLanes / row_lanes * kBatch;
+  Inbox inbox(s.orders);
+  int parity = 0;
+  for (Order order; inbox.take(order); parity ^= 1) {
+    const int column = order.first_column + offset;
+    const int rows = column < a.groups.columns ? order.rows : 0;
+    if (a.p.residual) {
+      const int64_t columns = lesser(a.groups.columns - order.first_column, Layout::kWeightRows);
+      for (int row = storer * kGroupLanes + lane_index(); row < order.rows; row += kStorers * kGroupLanes) {
+        prefetch(a.p.residual.at<T>(order.first_row + row) + order.first_column, columns * sizeof(T));
+      }
+    }
+    s.staged.wait(parity);
+#pragma unroll 1
+    for (int row = first; row < rows; row += stride) {
+      const auto staged = [&](int i) { return reinterpret_cast<const T*>(&s.results[row + i][offset]); };
+      Pack<T> packs[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (!a.p.residual) {
+          packs[i] = Pack<T>::load(staged(i));
+        } else if (row + i < rows) {
+          packs[i] = Pack<T>::stream(a.p.residual.at<T>(order.first_row + row + i) + column);
+        }
+      }
+      T* out = a.p.out.at<T>(order.first_row + row) + column;
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i, out += a.p.out.stride[0]) {
+        uint4& sum = packs[i].bits;
+        if (a.p.residual) {
+          const uint4 more = Pack<T>::load(staged(i)).bits;
+          const auto add = [](uint32_t x, uint32_t y) { return multiply_add_words<T>(x, power_of_two_word<T>(0), y); };
+          sum = {add(sum.x, more.x), add(sum.y, more.y), add(sum.z, more.z), add(sum.w, more.w)};
+        }
+        if (row + i < rows) __stwb(reinterpret_cast<uint4*>(out), sum);
+      }
+    }
+    s.stored.arrive();
+  }
+}
+
+template <class T, class S>
+class Consumer {
+ public:
+  HOTOPS_DEVICE Consumer(const Arguments& a, S& s, int index) : a_(a), s_(s), index_(index) {}
+
+  HOTOPS_DEVICE void run() {
+    if (index_ == 1 && a_.variant == 0) pass_turn(index_);
+    Inbox inbox(s_.orders);
+    int parity = 1;
+    for (Order order; inbox.open(order); inbox.close(), parity ^= 1) {
+#pragma unroll
+      for (int i = 0; i < Layout::kRows; ++i) sums_[i % 2][i / 2] = 0;
+#pragma unroll 1
+      for (int step = 0; step < a_.steps; ++step, ring_.advance()) {
+        const auto& stage = s_.stages[shuffle(ring_.stage, 0)];
+        s_.full[ring_.stage].wait(ring_.parity);
+        if constexpr (S::kFp8) {
+          multiply_fp8(stage, order.rows);
+        } else {
+          multiply_decoded(stage, order.rows);
+        }
+        if (lane_index() < a_.cluster) s_.empty[ring_.stage].arrive_at(lane_index());
+      }
+      s_.stored.wait(parity);
+      stage_results(order, s_.row_scales[inbox.slot()]);
+      s_.staged.arrive();
+    }
+    if (index_ == 0 && a_.variant == 0) await_turn(index_);
+  }
+
+ private:
+  using Stage = typename S::Stage;
+  using Fragments = uint32_t[4][4];  // of one slab in a step
+
+  // The lane's two words of a line of the warp's slab.
+  template <int Bits>
+  HOTOPS_DEVICE static uint2 load_line(const Stage& stage, int half, int segment, int line) {
+    constexpr int kSegmentBytes = Bits * kSlabLineBytes;
+    const auto swizzled = [](int offset) { return offset ^ (offset >> 3 & 0x70); };
+    const int own = group_index() * S::kSegments * kSegmentBytes + line % 4 * kSlabLineBytes + own_row_pair() * 8;
+    const int start = segment * kSegmentBytes + line / 4 * 4 * kSlabLineBytes;
+    // With 4 or 8 bits the two share no bit, which leaves less to compute.
+    const int offset = Bits % 4 == 0 ? (swizzled(own) ^ swizzled(start % 1024)) + start / 1024 * 1024 : swizzled(own + start);
+    return *reinterpret_cast<const uint2*>(stage.codes[half] + offset);
+  }
+
+  // `body` starts some products, which have ended on return.
+  template <class Body>
+  HOTOPS_DEVICE void take_turn(Body body) {
+    if (a_.variant == 0) await_turn(index_);
+    begin_products();
+    body();
+    commit_products();
+    if (a_.variant == 0) pass_turn(index_);
+    await_products<0>();
+  }
+
+  HOTOPS_DEVICE void multiply_decoded(const Stage& stage, int rows) {
+    const SlabLayout& layout = a_.p.views[0].layout;
+    Fragments weights[2];
+    with_encoding(layout.encoding, [&](auto kind) {
+      constexpr Encoding kKind = decltype(kind)::value;
+#pragma unroll
+      for (int i = 0; i < 2 * S::kSegments; ++i) {
+        const int half = i % 2, segment = i / 2;
+        decode_segment<T, kKind>(
+            weights[half] + 2 * segment,
+            [&](int line) { return load_line<code_bits(kKind)>(stage, half, segment, line); },
+            [&](int within) {
+              const int group = (segment * kSegmentColumns + within) >> layout.group_shift;
+              const int slab = group * kTileSlabs + half * kHalfSlabs + group_index();
+              return stage.factors + slab * factor_bytes(kKind) + own_factor_offset(kKind);
+            });
+      }
+    });
+    pin(weights);
+    const Operand inputs = Operand::at(stage.inputs);
+    with_height<kGranule, Layout::kRows>(rows, [&](auto height) {
+      using Sums = float[decltype(height)::value / 2];
+      auto& first = reinterpret_cast<Sums&>(sums_[0]);
+      auto& second = reinterpret_cast<Sums&>(sums_[1]);
+      take_turn([&] {
+#pragma unroll
+        for (int k = 0; k < 4; ++k) {
+          wgmma<T>(first, weights[0][k], inputs + 32 * k);
+          wgmma<T>(second, weights[1][k], inputs + 32 * k);
+        }
+      });
+      pin(first);
+      pin(second);
+    });
+  }
+
+  HOTOPS_DEVICE void multiply_fp8(const Stage& stage, int rows) {
+    constexpr int kPartRows = Layout::kRows / 2;  // whose sums of one step fit the registers
+    const Operand inputs = Operand::at(stage.inputs);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      Fragments codes;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const uint2 words = load_line<8>(stage, half, i / 2, i % 2 * 4 + lane_index() % 4);
+        codes[i / 2][i % 2 * 2] = words.x;
+        codes[i / 2][i % 2 * 2 + 1] = words.y;
+      }
+      const int slab = half * kHalfSlabs + group_index();
+      const float2 scales = reinterpret_cast<const float2*>(stage.factors)[slab * 8 + own_row_pair()];
+      pin(codes);
+#pragma unroll
+      for (int first = 0; first < Layout::kRows; first += kPartRows) {
+        const auto multiply = [&](auto height) {
+          float part[decltype(height)::value / 2];
+          take_turn([&] {
+#pragma unroll
+            for (int k = 0; k < 4; ++k) {
+              wgmma<uint8_t>(part, codes[k], inputs + (first * kTileRowBytes + 32 * k), k > 0);
+            }
+          });
+          pin(part);
+#pragma unroll
+          for (int i = 0; i < height / 2; ++i) {
+            sums_[half][first / 2 + i] += part[i] * (i % 4 < 2 ? scales.x : scales.y);
+          }
+        };
+        // The consumers have the same rows, so they skip the same turns.
+        if (rows > first + kPartRows - 2 * kGranule) {
+          multiply(std::integral_constant<int, kPartRows>{});
+        } else if (rows > first) {
+          with_height<2 * kGranule, kPartRows - 2 * kGranule, 2 * kGranule>(rows - first, multiply);
+        }
+      }
+    }
+  }
+
+  HOTOPS_DEVICE void stage_results(const Order& order, const float* row_scales) {
+    const int offset = group_index() * kSlabRows + 2 * own_row_pair();
+    float biases[2][2] = {};
+    if (a_.p.biased) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int64_t row = order.first_column + offset + i % 2 + i / 2 * (a_.p.gated ? a_.groups.columns : kHalfRows);
+        biases[i / 2][i % 2] = a_.p.weights.template bias<T>(lesser(row, a_.p.weight_rows - 1));
+      }
+    }
+    const float made_up = two_to_the(sum_shortfall<T>(a_.p.views[0].layout.encoding));
+    const auto for_each_row = [&](auto store) {
+#pragma unroll
+      for (int i = 0; i < Layout::kRows / 4; ++i) {
+        if (i % 8 == 0 && 4 * i >= order.rows) break;
+        const int row = i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
+        const float scale = S::kFp8 ? row_scales[row] : made_up;
+        store(reinterpret_cast<uint32_t*>(&s_.results[row][offset]), [&](int half, int column) {
+          return sums_[half][i / 2 * 4 + 2 * column + i % 2] * scale + biases[half][column];
+        });
+      }
+    };
+    if (a_.p.gated) {
+      for_each_row([](uint32_t* to, auto sum) {
+        *to = round_to_word<T>(silu(sum(0, 0)) * sum(1, 0), silu(sum(0, 1)) * sum(1, 1));
+      });
+    } else {
+      for_each_row([](uint32_t* to, auto sum) {
+        to[0] = round_to_word<T>(sum(0, 0), sum(0, 1));
+        to[kHalfRows / 2] = round_to_word<T>(sum(1, 0), sum(1, 1));
+      });
+    }
+  }
+
+  const Arguments& a_;
+  S& s_;
+  int index_;
+  Ring<S::kStages> ring_;
+  float sums_[2][Layout::kRows / 2];
+};
+
+template <class T, bool Fp8>
+__global__ void __launch_bounds__(Layout::kThreads, 1)
+    multiply_packed_tiles(const __grid_constant__ Arguments a) {
+  using S = Storage<Fp8>;
+  static_assert(sizeof(S) <= Layout::kSharedBytes);
+  S& s = shared_storage<S>();
+  if (thread_index() == 0) {
+    prefetch_map(a.codes[0]);
+    for (int stage = 0; stage < S::kStages; ++stage) {
+      s.full[stage].init(1 + 2 * kWarpgroupThreads);
+      s.empty[stage].init(a.cluster * kConsumers * kWarpgroupWarps);
+    }
+    s.orders.init(Layout::kThreads - kGroupLanes);
+    s.staged.init(kConsumers * kWarpgroupThreads);
+    s.stored.init(kStorers * kGroupLanes);
+    publish_barriers();
+  }
+  cluster_arrive();
+  cluster_wait();
+  await_previous_kernel();
+
+  const int warpgroup = warpgroup_index();
+  if (warpgroup < kConsumers) {
+    grow_registers<Fp8 ? 216 : 208>();
+    Consumer<T, S>(a, s, warpgroup).run();
+  } else if (warpgroup == kConsumers) {
+    shrink_registers<Fp8 ? 40 : 56>();
+    gather_rows_and_factors<T>(a, s);
+  } else {
+    shrink_registers<40>();
+    const int warp = shuffle(group_index(), 0) % kWarpgroupWarps;
+    if (warp < kStorers) {
+      store_results<T>(a, s, warp);
+    } else if (warp == kStorers) {
+      schedule(a, s);
+    } else {
+      load_codes(a, s);
+    }
+  }
+  // Until here the other block may still arrive at this one's barriers.
+  cluster_arrive();
+  cluster_wait();
+}
+
+// To the copy engine, the codes are [slabs][rows of 128 bytes].
+CUtensorMap map_of(const Call& call, const PackedProblem& p, const WeightView& view, int step_columns) {
+  constexpr int kRowElements = kTileRowBytes / sizeof(Element);
+  const SlabLayout& layout = view.layout;
+  const int step_rows = step_columns / kSegmentColumns * layout.segment_bytes / kTileRowBytes;
+  return tensor_map(call, p.dtype, view.data + layout.codes_start,
+                    {{kRowElements, 1, kRowElements},
+                     {(layout.bytes - layout.codes_start) / kTileRowBytes, kRowElements, step_rows},
+                     {greater(p.experts, 1) * ceil_div(view.rows, kSlabRows), layout.bytes / 2, kHalfSlabs}});
+}
+
+void run(Call& call, const PackedProblem& p, const PackedPolicy& policy) {
+  const int step_columns = policy.fp8_inputs ? Storage<true>::kDepth : Storage<false>::kDepth;
+  const GroupGemmProblem groups = as_groups(call, p);
+  Arguments a{{}, p, groups, nullptr, Tiling(groups, Layout::kRows, kGranule, Layout::kWeightRows),
+              static_cast<int>(ceil_div(p.depth, step_columns)), policy.cluster, policy.variant};
+  for (int part = 0; part < StackedWeights::kMaxParts && p.views[part].rows > 0; ++part) {
+    a.codes[part] = map_of(call, p, p.views[part], step_columns);
+  }
+  if (policy.fp8_inputs) {
+    const RoundedRows rounded = rounded_to_e4m3(call, p);
+    a.row_scales = rounded.scales;
+    a.groups.x.data = rounded.codes;
+    a.groups.x.stride[0] = a.groups.depth = p.depth / 2;
+  }
+  const int64_t blocks = persistent_blocks(call.hardware(), tile_count(groups, a.tiling), policy.cluster);
+  with_half_type(p.dtype, [&](auto element) {
+    using T = decltype(element);
+    launch_clusters(call, policy.fp8_inputs ? multiply_packed_tiles<T, true> : multiply_packed_tiles<T, false>,
+                    blocks, policy.cluster, policy, a);
+  });
+}
+
+HOTOPS_PROVIDE(packed_product_kernel, GpuTier::sm90, run);
+
+}  // namespace
+}  // namespace hotops::gpu

@@ -1,0 +1,76 @@
+#include "ops/matmul/slab_plan.h"
+
+#include <numeric>
+
+namespace hotops {
+
+void SlabNeeds::include(const Tensor& weight, const WeightView& view) {
+  depth = weight.size(-1);
+  if (view.is_plain()) {
+    streamable &= in_whole_packs(weight);
+    return;
+  }
+  const SlabLayout& layout = view.layout;
+  streamable &= layout.suits_tensor_cores() && !weight.format.int8_activations && depth <= 1 << 20;
+  if (!streamable) return;
+  const int64_t groups = ((round_up(depth, kSlabTiles[0].step_columns()) - 1) >> layout.group_shift) + 1;
+  bits = greater(bits, code_bits(layout.encoding));
+  plane_bytes = greater(plane_bytes, layout.codes_start);
+  table_bytes = greater(table_bytes, groups * factor_bytes(layout.encoding));
+}
+
+void SlabNeeds::align_to(int64_t row) {
+  row_alignment = static_cast<int>(std::gcd(row, row_alignment));
+  streamable &= row_alignment >= kSlabRows;
+}
+
+SlabPlan::SlabPlan(const SlabNeeds& needs, const SlabPolicy& policy)
+    : depth(static_cast<int>(needs.depth)),
+      depth_groups(policy.depth_groups),
+      stages(policy.stages),
+      resident(policy.resident),
+      token_rows(policy.token_rows) {
+  const SlabTileShape& tile = kSlabTiles[policy.tile];
+  const int groups = policy.bands * depth_groups;
+  step_columns = depth_groups * tile.step_columns();
+  steps = ceil_div(depth, step_columns);
+  token_stride = (resident ? steps : lesser(stages, steps)) * step_columns;
+  group_bytes = SlabTileShape::kStepSegments * needs.bits * kSlabLineBytes;
+  stage_bytes = groups * group_bytes;
+  plane_bytes = static_cast<int>(needs.plane_bytes);
+  const int64_t band_table = round_up(tile.slabs * needs.table_bytes, kLineBytes);
+  table_bytes = static_cast<int>(band_table);
+
+  // The planes pass through the stage that is filled last, and the sums take the place of it all.
+  const int64_t tables = kAddressBytes + int64_t{token_rows} * token_stride * 2;
+  const int64_t ring = tables + policy.bands * band_table;
+  const int64_t planes = ring + int64_t{lesser(stages - 1, steps)} * stage_bytes;
+  const int64_t last_stage =
+      greater(steps >= stages ? stage_bytes : 0, needs.plane_bytes * policy.bands * tile.slabs);
+  const int64_t sums = int64_t{groups} * lesser(token_rows, tile.tokens) *
+                       (tile.band_rows() + SlabTileShape::kSumPadding) * 4;
+  tables_at = static_cast<int>(tables);
+  ring_at = static_cast<int>(ring);
+  planes_at = static_cast<int>(planes);
+  shared_bytes = greater(planes + last_stage, kAddressBytes + sums);
+}
+
+SlabPolicy completed(SlabPolicy policy, const SlabNeeds& needs, int other_bytes, const char* why) {
+  policy.tier = GpuTier::sm80;
+  policy.threads = policy.bands * policy.depth_groups * kGroupLanes;
+  policy.registers = kSlabTiles[policy.tile].registers();
+  policy.shared_bytes =
+      static_cast<int>(lesser(other_bytes + SlabPlan(needs, policy).shared_bytes, INT32_MAX));
+  policy.why = why;
+  return policy;
+}
+
+SlabPolicy smallest_slab_policy(const SlabNeeds& needs, int bands, int token_rows, int other_bytes) {
+  SlabPolicy policy;
+  policy.bands = bands;
+  policy.stages = 2;
+  policy.token_rows = token_rows;
+  return completed(policy, needs, other_bytes, "the least shared memory");
+}
+
+}  // namespace hotops

@@ -1,0 +1,82 @@
+// How a block of the streaming tensor-core product divides its work and its shared memory.
+//
+// A band is the few neighbouring slabs that one lane group multiplies. A block has some bands, and
+// for each some groups that share its depth. In a step, a group takes eight segments: all of
+// one slab, or fewer of each of several.
+#pragma once
+
+#include "ops/linear/stream_policy.h"
+#include "ops/matmul/slab.h"
+
+namespace hotops {
+
+struct SlabTileShape {
+  static constexpr int kStepSegments = 8;
+  static constexpr int kSumPadding = 2;  // spreads the tokens' sums over the banks
+
+  int tokens;
+  int slabs;  // of a band
+
+  constexpr int band_rows() const { return slabs * kSlabRows; }
+  constexpr int step_columns() const { return kStepSegments / slabs * kSegmentColumns; }
+  constexpr int most_threads() const { return tokens * slabs <= 16 ? 1024 : 512; }
+  constexpr int registers() const { return 65536 / most_threads(); }
+};
+
+// {tokens, slabs}. The experts' kernel has only the first few.
+constexpr SlabTileShape kSlabTiles[] = {{8, 1}, {8, 2}, {8, 4}, {32, 2}, {16, 1}, {16, 2}, {64, 2}};
+constexpr int kSlabTileCount = sizeof(kSlabTiles) / sizeof(SlabTileShape);
+constexpr int kExpertSlabTileCount = 4;
+
+// The most that any of a launch's weights needs.
+struct SlabNeeds {
+  int64_t depth = 0;
+  int bits = 0;              // of a packed weight's codes
+  int64_t plane_bytes = 0;   // of a slab
+  int64_t table_bytes = 0;   // of a slab's factors
+  int row_alignment = 128;   // no band of this many rows lies in two weights, or in gate and up
+  bool streamable = true;
+
+  void include(const Tensor& weight, const WeightView& view);
+  void align_to(int64_t row);
+};
+
+struct SlabPolicy : Policy {
+  int tile = 0;  // an index into kSlabTiles
+  int bands = 0;
+  int depth_groups = 1;
+  int stages = 0;
+  int token_rows = 0;     // of x, in shared memory
+  bool resident = false;  // x lies there whole, and not in stages
+  int prefetch_kib = 0;   // of weights, asked into L2 while the kernel before still runs
+
+  std::string describe() const {
+    return fields("tokens", kSlabTiles[tile].tokens, "slabs", kSlabTiles[tile].slabs, "bands", bands,
+                  "depth_groups", depth_groups, "stages", stages, "resident",
+                  resident, "prefetch_kib", prefetch_kib);
+  }
+};
+
+// Places are in bytes from the start of the tile's shared memory, which holds the rows' addresses.
+struct SlabPlan {
+  static constexpr int kAddressBytes = 512;
+
+  int depth, depth_groups, stages;
+  bool resident;
+  int step_columns, steps;
+  int token_rows, token_stride;  // in elements
+  int group_bytes, stage_bytes;  // of codes, in a stage
+  int plane_bytes, table_bytes;  // of a slab, and of a band
+  int tables_at, ring_at, planes_at;
+  int64_t shared_bytes;
+
+  SlabPlan(const SlabNeeds& needs, const SlabPolicy& policy);
+};
+
+// Fills in the launch. `other_bytes` of shared memory come before the tile's.
+SlabPolicy completed(SlabPolicy policy, const SlabNeeds& needs, int other_bytes, const char* why);
+
+// The launch with the least shared memory.
+SlabPolicy smallest_slab_policy(const SlabNeeds& needs, int bands, int token_rows, int other_bytes);
+
+}  // namespace hotops

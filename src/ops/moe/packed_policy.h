@@ -1,0 +1,36 @@
+// The experts' kernels for packed weights and few tokens, on tensor cores.
+#pragma once
+
+#include "ops/matmul/policy.h"
+#include "ops/moe/few_tokens_policy.h"
+
+namespace hotops {
+
+struct PackedExpertsShape : ExpertsShape {
+  bool is_up = false;
+  bool by_token = false;  // each choice has blocks of its own, which repeat its routing
+  SlabNeeds needs;
+
+  // Ahead of the tile's: a list of choices, and then the router's words.
+  HOTOPS_INLINE int list_bytes() const { return member_list_bytes(static_cast<int>(tokens * topk)); }
+  HOTOPS_INLINE int other_bytes() const {
+    return list_bytes() + round_up(4 * topk_words(routed_experts, topk), kLineBytes);
+  }
+
+  std::string describe() const {
+    return ExpertsShape::describe() + " " +
+           fields("by_token", by_token, "bits", needs.bits, "table_bytes", needs.table_bytes);
+  }
+};
+
+// A block has a band of each of one token's experts.
+struct PackedTokenDownShape : PackedExpertsShape {};
+
+std::vector<SlabPolicy> candidates(const Hardware& hardware, const PackedExpertsShape& shape);
+std::vector<SlabPolicy> candidates(const Hardware& hardware, const PackedTokenDownShape& shape);
+
+// Whether all these kernels can take the weights.
+bool can_skip_the_sort(const Hardware& hardware, const PackedExpertsShape& up,
+                       const PackedExpertsShape& down);
+
+}  // namespace hotops
