@@ -7,8 +7,8 @@
 
 namespace hotops {
 
-// Ops compute with the first six. Of the rest, some make up quantised weights, and the others exist
-// so that an error can say what it got.
+// Ops compute with the first six. Of the rest, some make up quantised weights and FP8 caches, and
+// the others exist so that an error can say what it got.
 enum class DType : uint8_t {
   float32,
   float16,

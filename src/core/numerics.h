@@ -26,6 +26,9 @@ struct BFloat16 {
 struct Float16 {
   uint16_t bits;
 };
+struct Float8 {  // e4m3: it reaches 448, and has NaN but no infinity
+  uint8_t bits;
+};
 
 template <class To, class From>
 HOTOPS_INLINE To bit_cast(const From& from) {
@@ -57,7 +60,37 @@ HOTOPS_INLINE constexpr int64_t next_power_of_two(int64_t n) {
   return power;
 }
 
+// A float of a sign, `Exponent` and `Mantissa` bits, from the low bits of `code`. No step has a
+// subnormal operand, which some CPUs are slow at and others are set to flush.
+template <int Exponent, int Mantissa, class Float, class Word>
+HOTOPS_INLINE Float small_float(Word code) {
+  constexpr int kBias = (1 << (Exponent - 1)) - 1;
+  constexpr uint32_t kSign = 1U << (Exponent + Mantissa);
+  constexpr float kLeastNormal = 2.F / (1 << kBias);
+  const Word size = code & (kSign - 1);
+  const auto normal = bit_cast<Float>((size << (23 - Mantissa)) + ((127U - kBias) << 23));
+  const Float subnormal = 2 * normal - kLeastNormal;
+  Word bits = bit_cast<Word>(subnormal < normal ? subnormal : normal);
+  if constexpr (Exponent == 4) bits = size == kSign - 1 ? Word{} + 0x7fc00000U : bits;
+  return bit_cast<Float>(bits | (code & kSign) << (31 - Exponent - Mantissa));
+}
+
+// The nearest e4m3 code, ties to even. All beyond the largest value, infinity too, becomes that.
+template <class Word, class Float>
+HOTOPS_INLINE Word e4m3_code(Float x) {
+  constexpr uint32_t kLargest = 0x43e00000;
+  constexpr uint32_t kLeastNormal = 0x3c800000;
+  const Word size = bit_cast<Word>(x) & 0x7fffffffU;
+  const Word kept = size < kLargest ? size : Word{} + kLargest;
+  const Word normal = (kept - (120U << 23) + 0x7ffffU + (kept >> 20 & 1U)) >> 20;
+  // Adding 2^14 leaves a subnormal's rounded mantissa in the low bits.
+  const Word subnormal = bit_cast<Word>(bit_cast<Float>(kept) + 0x1p14F) & 0xfU;
+  const Word code = kept < kLeastNormal ? subnormal : normal;
+  return (size > 0x7f800000U ? Word{} + 0x7fU : code) | (bit_cast<Word>(x) >> 24 & 0x80U);
+}
+
 HOTOPS_INLINE float to_float(float x) { return x; }
+HOTOPS_INLINE float to_float(Float8 x) { return small_float<4, 3, float>(uint32_t{x.bits}); }
 HOTOPS_INLINE float to_float(BFloat16 x) { return bit_cast<float>(uint32_t{x.bits} << 16); }
 HOTOPS_INLINE float to_float(Float16 x) {
 #ifdef __CUDA_ARCH__

@@ -94,6 +94,7 @@ struct Rows {
 int64_t row_count(const Tensor& tensor);
 
 inline bool is_packed(const Tensor& tensor) { return tensor.dtype == DType::packed; }
+inline bool is_fp8(const Tensor& tensor) { return tensor.dtype == DType::float8_e4m3; }
 
 // The widest load of any kernel.
 constexpr int kPackBytes = 16;

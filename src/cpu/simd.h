@@ -179,6 +179,23 @@ HOTOPS_INLINE Floats load(const Float16* from, Whole /*count*/ = {}) {
 #endif
 }
 
+HOTOPS_INLINE Floats load(const Float8* from, Whole /*count*/ = {}) {
+#ifdef __AVX2__
+  // A code's fields, moved into those of a float16, stand for 1/256 of its value.
+#ifdef __AVX512F__
+  const auto extended = bit_cast<Halves>(_mm256_cvtepi8_epi16(load_bits<__m128i>(from)));
+#else
+  const auto extended =
+      bit_cast<Halves>(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load_bits<int64_t>(from))));
+#endif
+  const Halves moved = extended << 7 & 0xbf80;
+  const Halves halves = moved | bit_cast<Halves>((moved & 0x3f80) == 0x3f80);
+  return load(reinterpret_cast<const Float16*>(&halves)) * 256;
+#else
+  return small_float<4, 3, Floats>(Words{from[0].bits, from[1].bits, from[2].bits, from[3].bits});
+#endif
+}
+
 // To nearest, ties to even, in the upper half of each word.
 HOTOPS_INLINE Words bfloat16_bits(Floats x) {
   const auto bits = bit_cast<Words>(x);
@@ -203,6 +220,12 @@ HOTOPS_INLINE void store(Float16* to, Floats x, Whole /*count*/ = {}) {
   for (int lane = 0; lane < kLanes; ++lane) bits[lane] = from_float<Float16>(x[lane]);
 #endif
   memcpy(to, &bits, sizeof(bits));
+}
+
+HOTOPS_INLINE void store(Float8* to, Floats x, Whole /*count*/ = {}) {
+  using Codes = uint8_t __attribute__((vector_size(kLanes)));
+  const Codes codes = __builtin_convertvector(e4m3_code<Words>(x), Codes);
+  memcpy(to, &codes, sizeof(codes));
 }
 
 // These two touch only `count` elements. The other lanes load as zeros.
@@ -250,6 +273,12 @@ HOTOPS_INLINE void for_each_vector(int64_t length, Body body) {
 template <class T>
 HOTOPS_INLINE void widen(float* to, const T* from, int64_t length) {
   for_each_vector(length, [=](int64_t i, auto count) { store(to + i, load(from + i, count)); });
+}
+
+template <class T>
+HOTOPS_INLINE void quantise(Float8* to, const T* from, int64_t length, float scale) {
+  for_each_vector(
+      length, [=](int64_t i, auto count) { store(to + i, load(from + i, count) / scale, count); });
 }
 
 template <class T>

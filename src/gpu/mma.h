@@ -52,12 +52,42 @@ HOTOPS_DEVICE void copy_async(void* to, const void* from, bool live) {
                "r"(live ? 16 : 0)
                : "memory");
 }
+// Likewise 8 bytes, into the first half of a pack.
+HOTOPS_DEVICE void copy_half_async(void* to, const void* from, bool live) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(live ? 8 : 0)
+               : "memory");
+}
 HOTOPS_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most `Pending` of this thread's committed batches are still in flight.
 template <int Pending>
 HOTOPS_DEVICE void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+// Four e4m3 codes as two words of Float16, NaN included: bytes 0 and 1 and then 2 and 3, or
+// else the even bytes and then the odd ones.
+template <bool EvenThenOdd = false>
+HOTOPS_DEVICE void halves_of_codes(uint32_t& first, uint32_t& second, uint32_t codes) {
+#if __CUDA_ARCH__ >= 900 || (__CUDA_ARCH__ == 890 && CUDART_VERSION >= 12010)
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
+      "cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+      : "=r"(first), "=r"(second)
+      : "r"(EvenThenOdd ? __byte_perm(codes, 0, 0x3120) : codes));
+#else
+  const auto widen = [codes](uint32_t bytes_and_signs) {
+    uint32_t extended;
+    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(codes), "r"(bytes_and_signs));
+    const auto moved = bit_cast<__half2>(extended << 7 & 0xbf80bf80U);  // 1/256 of the values
+    // Only the code for NaN, which reads as 480, overflows here, and infinity times 0 is NaN.
+    const __half2 probe = __hmul2(moved, __float2half2_rn(144 * 256));
+    const __half2 zero_or_nan = __hmul2(probe, __float2half2_rn(0));
+    return bit_cast<uint32_t>(__hfma2(moved, __float2half2_rn(256), zero_or_nan));
+  };
+  first = widen(EvenThenOdd ? 0xa280 : 0x9180);
+  second = widen(EvenThenOdd ? 0xb391 : 0xb3a2);
+#endif
 }
 
 HOTOPS_DEVICE bool warp_any(bool holds) { return __any_sync(~0U, holds) != 0; }

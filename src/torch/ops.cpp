@@ -25,9 +25,10 @@ void rotary_embedding(Context& context, In positions, In query, Maybe key, int64
 
 void rope_and_cache(Context& context, In positions, In query, In key, In value, In cos_sin,
                     In key_cache, In value_cache, In slots, bool is_neox, Maybe query_norm,
-                    Maybe key_norm, float eps, float offset) {
+                    Maybe key_norm, float eps, float offset, float k_scale, float v_scale) {
   hotops::rope_and_cache(context, query, key, value, {positions, cos_sin, is_neox},
-                         {key_cache, value_cache}, slots, {query_norm, key_norm, eps, offset});
+                         {key_cache, value_cache, k_scale, v_scale}, slots,
+                         {query_norm, key_norm, eps, offset});
 }
 
 void linear(Context& context, In out, In x, In weight, Maybe bias) {
@@ -41,14 +42,17 @@ void fused_linear(Context& context, In out, Maybe norm_out, In x, List weights, 
                        {{norm_weight, eps, offset}, norm_out, activation, residual});
 }
 
-void reshape_and_cache(Context& context, In key, In value, In key_cache, In value_cache, In slots) {
-  hotops::reshape_and_cache(context, key, value, {key_cache, value_cache}, slots);
+void reshape_and_cache(Context& context, In key, In value, In key_cache, In value_cache, In slots,
+                       float k_scale, float v_scale) {
+  hotops::reshape_and_cache(context, key, value, {key_cache, value_cache, k_scale, v_scale}, slots);
 }
 
 void paged_attention(Context& context, In out, Maybe lse, In query, In key_cache, In value_cache,
                      In tables, In seq_lens, std::optional<float> scale, int64_t window_left,
-                     float softcap, Maybe slopes, Maybe sinks, Maybe gate) {
-  hotops::paged_attention(context, out, query, {key_cache, value_cache}, {tables, seq_lens},
+                     float softcap, Maybe slopes, Maybe sinks, Maybe gate, float k_scale,
+                     float v_scale) {
+  hotops::paged_attention(context, out, query, {key_cache, value_cache, k_scale, v_scale},
+                          {tables, seq_lens},
                           {scale, window_left, softcap, slopes, sinks, gate, lse});
 }
 
@@ -56,11 +60,12 @@ void flash_attn_with_block_tables(Context& context, In out, Maybe lse, In query,
                                   In value_cache, In tables, In cu_seqlens, In seq_lens,
                                   int64_t max_seqlen, bool causal, int64_t window_right,
                                   std::optional<float> scale, int64_t window_left, float softcap,
-                                  Maybe slopes, Maybe sinks, Maybe gate) {
-  hotops::flash_attn_with_block_tables(context, out, query, {key_cache, value_cache},
-                                       {tables, seq_lens},
-                                       {cu_seqlens, max_seqlen, causal, window_right},
-                                       {scale, window_left, softcap, slopes, sinks, gate, lse});
+                                  Maybe slopes, Maybe sinks, Maybe gate, float k_scale,
+                                  float v_scale) {
+  hotops::flash_attn_with_block_tables(
+      context, out, query, {key_cache, value_cache, k_scale, v_scale}, {tables, seq_lens},
+      {cu_seqlens, max_seqlen, causal, window_right},
+      {scale, window_left, softcap, slopes, sinks, gate, lse});
 }
 
 void topk_softmax(Context& context, In weights, In ids, In logits, int64_t topk, bool renormalize) {
@@ -144,7 +149,8 @@ constexpr Op kOps[] = {
     {"rope_and_cache", boxed<rope_and_cache>,
      "Tensor positions, Tensor(a!) query, Tensor key, Tensor value, Tensor cos_sin_cache, "
      "Tensor(b!) key_cache, Tensor(c!) value_cache, Tensor slot_mapping, bool is_neox, "
-     "Tensor? query_norm, Tensor? key_norm, float eps, float weight_offset"},
+     "Tensor? query_norm, Tensor? key_norm, float eps, float weight_offset, float k_scale=1.0, "
+     "float v_scale=1.0"},
     {"linear", boxed<linear, kWithFormats>,
      "Tensor(a!) out, Tensor x, Tensor weight, Tensor? bias, int[] formats=[]"},
     {"embedding", boxed<embedding, kWithFormats>,
@@ -154,17 +160,18 @@ constexpr Op kOps[] = {
      "Tensor? norm_weight, float eps, float weight_offset, int activation, Tensor? residual, int[] "
      "formats=[]"},
     {"reshape_and_cache", boxed<reshape_and_cache>,
-     "Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor slot_mapping"},
+     "Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor slot_mapping, "
+     "float k_scale=1.0, float v_scale=1.0"},
     {"copy_blocks", boxed<copy_blocks>, "Tensor(a!) cache, Tensor pairs"},
     {"paged_attention", boxed<paged_attention>,
      "Tensor(a!) out, Tensor(b!)? lse, Tensor query, Tensor key_cache, Tensor value_cache, "
      "Tensor block_tables, Tensor seq_lens, float? scale, int window_left, float softcap, "
-     "Tensor? alibi_slopes, Tensor? sinks, Tensor? gate"},
+     "Tensor? alibi_slopes, Tensor? sinks, Tensor? gate, float k_scale=1.0, float v_scale=1.0"},
     {"flash_attn_with_block_tables", boxed<flash_attn_with_block_tables>,
      "Tensor(a!) out, Tensor(b!)? lse, Tensor query, Tensor key_cache, Tensor value_cache, "
      "Tensor block_tables, Tensor cu_seqlens_q, Tensor seq_lens, SymInt max_seqlen_q, bool causal, "
      "int window_right, float? scale, int window_left, float softcap, Tensor? alibi_slopes, "
-     "Tensor? sinks, Tensor? gate"},
+     "Tensor? sinks, Tensor? gate, float k_scale=1.0, float v_scale=1.0"},
     {"topk_softmax", boxed<topk_softmax>,
      "Tensor(a!) weights, Tensor(b!) ids, Tensor logits, int topk, bool renormalize"},
     {"moe_compute_token_index", boxed<moe_compute_token_index>,

@@ -5,7 +5,13 @@ import torch
 ONE_ROUNDING = {torch.bfloat16: 2.0**-8, torch.float16: 2.0**-11, torch.float32: 1e-5}
 
 
+def comparable(x):
+    """torch does not mix FP8 with other dtypes."""
+    return x.float() if x.dtype == torch.float8_e4m3fn else x
+
+
 def same(a, b):
+    a, b = comparable(a), comparable(b)
     return (a == b) | (a.isnan() & b.isnan())
 
 
@@ -23,6 +29,7 @@ class Expected:
     """
 
     def __init__(self, exact, rounded, before, dtype, by_row=False):
+        rounded = comparable(rounded)
         self.exact, self.rounded = exact.double(), rounded
         self.rows = len(exact) if by_row else 1
         self.fixed = exact.isinf() if exact.is_floating_point() else exact.isfinite()
@@ -40,10 +47,12 @@ class Expected:
 
     def holds(self, actual):
         """A boolean tensor, so that a caller can wait for the device once."""
-        within = self.norms(actual - self.exact) <= self.bounds
+        within = self.norms(comparable(actual) - self.exact) <= self.bounds
         return within.all() & (same(actual, self.exact) | ~self.fixed).all()
 
     def explain(self, actual):
+        actual = comparable(actual)
+
         def element(index):
             got, exact, rounded = (x[index].item() for x in (actual, self.exact, self.rounded))
             return f"at {list(index)} got {got:.7g}, exact {exact:.7g}, reference {rounded:.7g}"

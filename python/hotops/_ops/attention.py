@@ -33,10 +33,13 @@ def paged_attention(
     gate: Tensor | None = None,
     return_lse: bool = False,
     out: Tensor | None = None,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention of one new token per sequence; `query` is `[S, q_heads, D]`.
 
-    `gate`, shaped like `query`, multiplies the result by its sigmoid.
+    `gate`, shaped like `query`, multiplies the result by its sigmoid. FP8 caches stand for
+    their contents times `k_scale` and `v_scale`.
     """
     require_tensors("paged_attention", query=query)
     out, lse = _results(query, out, return_lse)
@@ -54,6 +57,8 @@ def paged_attention(
         alibi_slopes,
         sinks,
         gate,
+        k_scale,
+        v_scale,
     )
     return out if lse is None else (out, lse)
 
@@ -77,6 +82,8 @@ def flash_attn_with_block_tables(
     gate: Tensor | None = None,
     return_lse: bool = False,
     out: Tensor | None = None,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention of ragged new tokens, `[T, q_heads, D]`, which end their sequences.
 
@@ -102,5 +109,7 @@ def flash_attn_with_block_tables(
         alibi_slopes,
         sinks,
         gate,
+        k_scale,
+        v_scale,
     )
     return out if lse is None else (out, lse)

@@ -9,13 +9,21 @@ _copy_blocks = native_op("copy_blocks")
 
 
 def reshape_and_cache(
-    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_mapping: Tensor
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slot_mapping: Tensor,
+    *,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
 ) -> None:
     """Stores token t of `key` and `value`, `[T, kv_heads, D]`, in slot `slot_mapping[t]`.
 
-    A slot is `block * block_size + offset`; negative slots are skipped.
+    A slot is `block * block_size + offset`; negative slots are skipped. FP8 caches get
+    `key / k_scale` and `value / v_scale`.
     """
-    _reshape_and_cache(key, value, key_cache, value_cache, slot_mapping)
+    _reshape_and_cache(key, value, key_cache, value_cache, slot_mapping, k_scale, v_scale)
 
 
 def copy_blocks(cache: Tensor, pairs: Tensor) -> None:

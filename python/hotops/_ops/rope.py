@@ -38,6 +38,8 @@ def rope_and_cache(
     key_norm: Tensor | None = None,
     eps: float = 1e-6,
     weight_offset: float = 0.0,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
 ) -> None:
     """`rms_norm` of each head (where a weight is given), `rotary_embedding`, `reshape_and_cache`.
 
@@ -57,4 +59,6 @@ def rope_and_cache(
         key_norm,
         eps,
         weight_offset,
+        k_scale,
+        v_scale,
     )

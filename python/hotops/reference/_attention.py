@@ -23,6 +23,8 @@ def paged_attention(
     gate: Tensor | None = None,
     return_lse: bool = False,
     out: Tensor | None = None,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
 ) -> Tensor | tuple[Tensor, Tensor]:
     return flash_attn_with_block_tables(
         query,
@@ -40,6 +42,8 @@ def paged_attention(
         gate=gate,
         return_lse=return_lse,
         out=out,
+        k_scale=k_scale,
+        v_scale=v_scale,
     )
 
 
@@ -62,6 +66,8 @@ def flash_attn_with_block_tables(
     gate: Tensor | None = None,
     return_lse: bool = False,
     out: Tensor | None = None,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
 ) -> Tensor | tuple[Tensor, Tensor]:
     if causal:
         if window_right > 0:
@@ -82,8 +88,9 @@ def flash_attn_with_block_tables(
         query_at = torch.arange(anchor, length, device=query.device)
         distance = query_at[:, None] - key_at
         slots = table[key_at // block_size], key_at % block_size
-        keys, values = wide(key_cache[slots]), wide(value_cache[slots])
         queries = wide(query[begin:end]).unflatten(1, (kv_heads, heads // kv_heads))
+        keys = key_cache[slots].to(queries.dtype) * k_scale
+        values = value_cache[slots].to(queries.dtype) * v_scale
 
         scores = scale * torch.einsum("qhgd,khd->hgqk", queries, keys).flatten(0, 1)
         if softcap > 0:

@@ -41,10 +41,14 @@ def rope_and_cache(
     key_norm: Tensor | None = None,
     eps: float = 1e-6,
     weight_offset: float = 0.0,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
 ) -> None:
     key = key.clone()
     for x, weight in (query, query_norm), (key, key_norm):
         if weight is not None:
             rms_norm(x, weight, eps, weight_offset=weight_offset, out=x)
     rotary_embedding(positions, query, key, query.shape[-1], cos_sin_cache, is_neox)
-    reshape_and_cache(key, value, key_cache, value_cache, slot_mapping)
+    reshape_and_cache(
+        key, value, key_cache, value_cache, slot_mapping, k_scale=k_scale, v_scale=v_scale
+    )

@@ -48,6 +48,7 @@ Problem checked(Call& call, const Tensor& out, const Tensor& query, const KvCach
   problem.head_size = static_cast<int>(head_size);
   problem.block_size = static_cast<int>(lesser(cache.keys.size(1), kMaxKeys));
   problem.aligned = in_whole_packs(out, query, cache.keys, cache.values, options.gate);
+  problem.fp8_cache = is_fp8(cache.keys);
   problem.out = out;
   problem.query = query;
   problem.gate = options.gate;
@@ -59,6 +60,8 @@ Problem checked(Call& call, const Tensor& out, const Tensor& query, const KvCach
   problem.table_keys = static_cast<int>(lesser(tables.size(1) * cache.keys.size(1), kMaxKeys));
   problem.seq_lens = sequences.seq_lens;
   problem.scale = options.scale.value_or(1 / std::sqrt(static_cast<float>(head_size)));
+  problem.scale *= cache.key_scale;
+  problem.value_scale = cache.value_scale;
   problem.softcap = options.softcap;
   problem.window_left = window(options.window_left);
   problem.most_keys = problem.table_keys;

@@ -6,6 +6,7 @@
 #include "gpu/ragged_tiles.h"
 #include "gpu/reduce.h"
 #include "ops/attention/pieces.h"
+#include "ops/cache/fp8.h"
 
 namespace hotops::gpu {
 namespace {
@@ -22,11 +23,17 @@ struct HeadPart {
     return (pack * lanes + (thread_index() & (lanes - 1))) * P::kLength;
   }
 
-  HOTOPS_DEVICE static HeadPart load(const T* head, int head_size, int lanes) {
+  template <class Stored>
+  HOTOPS_DEVICE static HeadPart load(const Stored* head, int head_size, int lanes) {
     HeadPart part;
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
-      if (column(i, lanes) < head_size) part.packs[i] = P::load(head + column(i, lanes));
+      if (column(i, lanes) >= head_size) continue;
+      if constexpr (std::is_same_v<Stored, Float8>) {
+        part.packs[i] = load_codes<P>(head + column(i, lanes));
+      } else {
+        part.packs[i] = P::load(head + column(i, lanes));
+      }
     }
     return part;
   }
@@ -35,6 +42,13 @@ struct HeadPart {
     Floats<Columns> all;
 #pragma unroll
     for (int i = 0; i < Columns; ++i) all[i] = packs[i / P::kLength].values()[i % P::kLength];
+    return all;
+  }
+
+  HOTOPS_DEVICE Floats<Columns> fp8_values() const {
+    Floats<Columns> all;
+#pragma unroll
+    for (int i = 0; i < Columns; ++i) all[i] = code_value(packs[i / P::kLength], i % P::kLength);
     return all;
   }
 };
@@ -93,9 +107,15 @@ __global__ void __launch_bounds__(AttentionPolicy::kMaxThreads)
   const auto fetch = [&](int key) -> Entry {
     const KeyPlace place = key < range.end ? find_key(p, tile.sequence, key) : KeyPlace{};
     if (!place) return {};
-    return {Part::load(p.key_cache.at<T>(place.block, place.offset, kv_head), p.head_size, lanes),
-            Part::load(p.value_cache.at<T>(place.block, place.offset, kv_head), p.head_size, lanes),
-            true};
+    const auto load = [&](auto stored) -> Entry {
+      using Stored = decltype(stored);
+      return {Part::load(p.key_cache.at<Stored>(place.block, place.offset, kv_head), p.head_size,
+                         lanes),
+              Part::load(p.value_cache.at<Stored>(place.block, place.offset, kv_head), p.head_size,
+                         lanes),
+              true};
+    };
+    return p.fp8_cache ? load(Float8{}) : load(T{});
   };
   Mass masses[kRows];
   Floats<Columns> weighted[kRows]{};
@@ -103,8 +123,12 @@ __global__ void __launch_bounds__(AttentionPolicy::kMaxThreads)
   for (int first = range.begin; first < range.end; first += teams) {
     const int key = first + team;
     const bool live = next.live;
-    const Floats<Columns> k = next.key.values();
-    const Floats<Columns> v = next.value.values();
+    Floats<Columns> k = next.key.values();
+    Floats<Columns> v = next.value.values();
+    if (__builtin_expect(p.fp8_cache, 0)) {
+      k = next.key.fp8_values();
+      v = next.value.fp8_values();
+    }
     next = fetch(key + teams);
     float products[kRows];
 #pragma unroll

@@ -86,7 +86,7 @@ void finish_row(const AttentionArguments& p, int head_size, int64_t token, int h
     const float sink_weight = sink == peak ? 1 : expf(sink - peak);  // inf - inf would be NaN
     softmax = {peak, softmax.total * factor + sink_weight};
   }
-  factor /= softmax.total;
+  factor = factor / softmax.total * p.value_scale;
   if (p.lse) *p.lse.at<float>(head, token) = softmax.peak + logf(softmax.total);
   const T* gate = p.gate ? p.gate.at<T>(token, head) : nullptr;
   for_each_vector(head_size, [=](int64_t i, auto count) {

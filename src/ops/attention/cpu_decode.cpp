@@ -1,5 +1,6 @@
 // One query a sequence. A unit of work is a piece of one KV head's context: it reads each key and
-// value once, where they lie, for all the query heads that share them.
+// value once, where they lie, for all the query heads that share them. An FP8 cache is widened
+// a tile at a time.
 #include "cpu/threads.h"
 #include "ops/attention/cpu.h"
 
@@ -94,6 +95,32 @@ struct Tile {
   }
 };
 
+// An FP8 tile as T, which holds every code exactly. `memory` is [2, kTileKeys, width].
+template <class T>
+Tile<T> widened(const DecodeProblem& p, const Tile<Float8>& codes, T* memory, int width) {
+  const auto widen_rows = [&](const T** rows, T* to, const Float8* const* from) {
+    for (int j = 0; j < codes.count; ++j) {
+      prefetch(from[j + kTileKeys], p.head_size);
+      for_each_vector(p.head_size, [row = to + j * width, source = from[j]](int64_t i, auto count) {
+        store(row + i, load(source + i, count));
+      });
+    }
+    for (int j = 0; j < 2 * kTileKeys; ++j) rows[j] = to + lesser(j, codes.count - 1) * width;
+  };
+  Tile<T> tile;
+  tile.count = codes.count;
+  tile.distance = codes.distance;
+  widen_rows(tile.keys, memory, codes.keys);
+  widen_rows(tile.values, memory + kTileKeys * width, codes.values);
+  return tile;
+}
+
+template <class T>
+const Tile<T>& widened(const DecodeProblem& /*p*/, const Tile<T>& tile, T* /*memory*/,
+                       int /*width*/) {
+  return tile;
+}
+
 template <int Heads, class T>
 void attend_to_tile(const DecodeProblem& p, int64_t sequence, int first_head, const Tile<T>& tile,
                     Partial partial) {
@@ -146,8 +173,8 @@ int64_t units_for(const DecodeProblem& p, int pieces, int64_t keys) {
   return p.sequences * each;
 }
 
-template <class T>
-void attend(const DecodeProblem& p, Span span, int pieces, Partial partial) {
+template <class T, class Stored>
+void attend(const DecodeProblem& p, Span span, int pieces, Partial partial, T* tile_memory) {
   const int heads = span.kv_heads * p.group();
   const int first_head = span.first_kv_head * p.group();
   std::fill_n(partial.softmax, heads, Softmax{});
@@ -156,16 +183,17 @@ void attend(const DecodeProblem& p, Span span, int pieces, Partial partial) {
   const int piece_keys = round_up(ceil_div(all.size(), pieces), kTileKeys);
   const int begin = all.begin + span.piece * piece_keys;
   const int end = begin + lesser(piece_keys, all.end - begin);
-  const PageWalk<T> pages(p, p.block_size, span.sequence, span.first_kv_head);
+  const PageWalk<Stored> pages(p, p.block_size, span.sequence, span.first_kv_head);
   for (int key = begin; key < end; key += kTileKeys) {
-    Tile<T> tile;
+    Tile<Stored> tile;
     tile.count = lesser(end - key, kTileKeys);
     tile.distance = all.end - 1 - key;
     pages.locate({key, all.end}, 2 * kTileKeys, tile.keys, tile.values);
     for (int group = 0; group < heads; group += p.group()) {
       if (group > 0) tile.move_to_next_head(p);
+      const Tile<T>& wide = widened(p, tile, tile_memory, partial.width);
       for_each_row_tile(group, group + p.group(), [&](int h, auto count) {
-        attend_to_tile<count>(p, span.sequence, first_head + h, tile, partial.skip(h));
+        attend_to_tile<count>(p, span.sequence, first_head + h, wide, partial.skip(h));
       });
     }
   }
@@ -210,13 +238,16 @@ void decode(Call& call, const DecodeProblem& p) {
   const int64_t rows = (whole ? workers.count() : p.sequences * pieces) * p.query_heads;
   const int width = round_up(p.head_size, kLanes);
   const Partial partials{call.scratch<Softmax>(rows), call.scratch<float>(rows * width), width};
+  const int tile_length = p.fp8_cache ? 2 * kTileKeys * width : 0;
+  T* const tile_memory = p.fp8_cache ? call.scratch<T>(workers.count() * tile_length) : nullptr;
+  const auto attend_to_span = p.fp8_cache ? attend<T, Float8> : attend<T, T>;
   workers.run([&](int64_t task, int64_t worker) {
     const int64_t cost = keys + p.sequences * kSequenceCost;
     const int64_t end = units_for(p, pieces, cost * (task + 1) / tasks);
     for (int64_t unit = units_for(p, pieces, cost * task / tasks); unit < end;) {
       const Span span = span_at(p, pieces, unit, end);
       const Partial partial = partials.skip(whole ? worker * p.query_heads : unit * p.group());
-      attend<T>(p, span, pieces, partial);
+      attend_to_span(p, span, pieces, partial, tile_memory + worker * tile_length);
       for (int h = 0; whole && h < span.kv_heads * p.group(); ++h) {
         finish<T>(p, span.sequence, span.first_kv_head * p.group() + h, 1, partial.skip(h));
       }

@@ -58,16 +58,9 @@ class BlockAttention {
 
     // A tile's overhang reads past the head, and a stray subnormal there would be slow.
     std::fill_n(values_, kTileKeys * width_, 0.F);
-    const PageWalk<T> pages(p_, p_.block_size, block_.sequence, kv_head_);
     const int end = panels[count - 1].keys.end;
     for (int first = panels[0].keys.begin; first < end; first += kTileKeys) {
-      const T* keys[kTileKeys];
-      const T* values[kTileKeys];
-      pages.locate({first, end}, kTileKeys, keys, values);
-      for (int j = 0; j < lesser(round_up(end - first, kTileRows), kTileKeys); ++j) {
-        widen(keys_ + j * width_, keys[j], p_.head_size);
-        widen(values_ + j * width_, values[j], p_.head_size);
-      }
+      p_.fp8_cache ? widen_tile<Float8>({first, end}) : widen_tile<T>({first, end});
       for (int i = 0; i < count; ++i) attend(panels[i], first);
     }
     for (int i = 0; i < count; ++i) finish<T>(panels[i], i * kPanelWidth);
@@ -78,6 +71,19 @@ class BlockAttention {
   int64_t token_of(int row) const { return block_.first_token + query_of(row); }
   int head_of(int row) const {
     return kv_head_ * p_.group() + static_cast<int>((block_.first_row + row) % p_.group());
+  }
+
+  // The first tile of the range.
+  template <class Stored>
+  void widen_tile(KeyRange range) const {
+    const Stored* keys[kTileKeys];
+    const Stored* values[kTileKeys];
+    const PageWalk<Stored> pages(p_, p_.block_size, block_.sequence, kv_head_);
+    pages.locate(range, kTileKeys, keys, values);
+    for (int j = 0; j < lesser(round_up(range.size(), kTileRows), kTileKeys); ++j) {
+      widen(keys_ + j * width_, keys[j], p_.head_size);
+      widen(values_ + j * width_, values[j], p_.head_size);
+    }
   }
 
   template <class T>

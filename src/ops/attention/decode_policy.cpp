@@ -30,8 +30,12 @@ std::vector<AttentionPolicy> candidates(const Hardware& hardware, const DecodeSh
     const int columns = padded_head_size(shape.head_size);
     const int registers = columns == 256 ? 255 : 128;
     const int row_bytes = columns * 2;
-    for (const auto& [threads, stages] :
-         {std::pair{128, 3}, {64, 3}, {128, 2}, {64, 2}, {256, 3}}) {
+    const int cached_row_bytes = shape.fp8_cache ? columns : row_bytes;
+    using ThreadsAndStages = std::initializer_list<std::pair<int, int>>;
+    const ThreadsAndStages for_halves = {{128, 3}, {64, 3}, {128, 2}, {64, 2}, {256, 3}};
+    // Twice the groups keep as many bytes in flight, and share the work of widening them.
+    const ThreadsAndStages for_fp8 = {{256, 3}, {128, 3}, {128, 2}, {64, 2}, {256, 2}, {128, 5}};
+    for (const auto& [threads, stages] : shape.fp8_cache ? for_fp8 : for_halves) {
       AttentionPolicy policy;
       policy.tier = GpuTier::sm80;
       policy.threads = threads;
@@ -41,7 +45,8 @@ std::vector<AttentionPolicy> candidates(const Hardware& hardware, const DecodeSh
       policy.rows = 8;
       policy.piece_keys = threads / kGroupLanes * 16;
       policy.stages = stages;
-      policy.shared_bytes = (policy.rows + stages * 2 * policy.piece_keys) * row_bytes;
+      policy.shared_bytes =
+          policy.rows * row_bytes + stages * 2 * policy.piece_keys * cached_row_bytes;
       add(policy, /*waves=*/1);
     }
   }

@@ -3,6 +3,9 @@
 //
 // The result is built transposed (V^T P^T): that needs half the registers, and P^T is then already
 // where the scores were.
+//
+// An FP8 cache stays bytes until it is in registers. Its products are in float16 whatever the
+// query's dtype, as one instruction widens two codes to that. All sums are float32.
 #include "gpu/reduce.h"
 #include "gpu/stages.h"
 #include "ops/attention/pieces.h"
@@ -49,14 +52,15 @@ HOTOPS_DEVICE int operand_offset(int index) {
   return tile_offset<D>(lane / 16 * 8 + lane % 8, index % 4 * 2 + lane / 8 % 2) + index / 4 * 64;
 }
 
-// Head g's dot products with keys 2t, 2t + 1, 2t + 8 and 2t + 9.
-template <class T, int D>
-HOTOPS_DEVICE Floats<4> multiply_keys(const uint32_t (&query)[D / 32][4], const T* keys) {
+// Head g's dot products with keys 2t, 2t + 1, 2t + 8 and 2t + 9. load(k, i) gets the B fragments of
+// the keys' i-th 16 columns.
+template <class T, int D, class Load>
+HOTOPS_DEVICE Floats<4> multiply_keys(const uint32_t (&query)[D / 32][4], Load load) {
   float sums[2][2][4] = {};
 #pragma unroll
   for (int i = 0; i < D / 16; ++i) {
     uint32_t k[4];
-    load_matrices(k, keys + operand_offset<D>(i));
+    load(k, i);
     const uint32_t q[4] = {query[i / 2][i % 2 * 2], 0, query[i / 2][i % 2 * 2 + 1], 0};
     mma<T>(sums[i % 2][0], q, k[0], k[1]);
     mma<T>(sums[i % 2][1], q, k[2], k[3]);
@@ -67,10 +71,171 @@ HOTOPS_DEVICE Floats<4> multiply_keys(const uint32_t (&query)[D / 32][4], const 
   return products;
 }
 
+// weighted = weighted * shrinks + values^T weights^T. load(v, i) gets the A fragment of the values'
+// i-th 16 columns.
+template <class T, int Parts, class Load>
+HOTOPS_DEVICE void add_values(float (&weighted)[Parts][4], const float (&shrinks)[2],
+                              const Floats<4>& weights, Load load) {
+#pragma unroll
+  for (int i = 0; i < Parts; ++i) {
+    uint32_t v[4];
+    load(v, i);
+#pragma unroll
+    for (int j = 0; j < 4; ++j) weighted[i][j] *= shrinks[j % 2];
+    mma<T>(weighted[i], v, round_to_word<T>(weights[0], weights[1]),
+           round_to_word<T>(weights[2], weights[3]));
+  }
+}
+
+// How a group copies and reads its tile of a 16-bit cache: 16 rows of keys, and then 16 of values.
 template <class T, int D>
+class HalfTiles {
+ public:
+  using Stored = T;
+  static constexpr int kLength = 2 * kKeys * D;  // in 16-bit elements
+  static constexpr float kWeightUnit = 1;
+
+  // Lane i names the tile's i-th row.
+  HOTOPS_DEVICE static void copy(T* tile, const T* row, const AnyAttention& p) {
+    const T* rows[2 * kKeys / 4];
+#pragma unroll
+    for (int i = 0; i < 2 * kKeys / 4; ++i)
+      rows[i] = shuffle_address(row, 4 * i + lane_index() / 8);
+#pragma unroll
+    for (int i = 0; i < 2 * kKeys / 4; ++i) copy_four_rows<T, D>(tile, 4 * i, rows[i], p);
+  }
+
+  // Which of 16 columns is in row g + 8 * half of the result.
+  HOTOPS_DEVICE static int column(int g, int half) { return g + 8 * half; }
+
+  HOTOPS_DEVICE void load_query(const T* queries) {
+#pragma unroll
+    for (int i = 0; i < D / 32; ++i) {
+      load_matrices(query_[i],
+                    queries + tile_offset<D>(lane_index() % 8, 4 * i + lane_index() / 8));
+    }
+  }
+
+  HOTOPS_DEVICE Floats<4> products(const T* tile) const {
+    return multiply_keys<T, D>(
+        query_, [&](uint32_t(&k)[4], int i) { load_matrices(k, tile + operand_offset<D>(i)); });
+  }
+
+  HOTOPS_DEVICE static void add(float (&weighted)[D / 16][4], const float (&shrinks)[2],
+                                const Floats<4>& weights, const T* tile) {
+    add_values<T>(weighted, shrinks, weights, [&](uint32_t(&v)[4], int i) {
+      load_matrices_transposed(v, tile + kKeys * D + operand_offset<D>(i));
+    });
+  }
+
+ private:
+  uint32_t query_[D / 32][4] = {};
+};
+
+// The same for an FP8 cache. Each of the tile's 16 rows is a key and then its value, which keeps a
+// row to whole lines of 128 bytes. One load of matrices covers 32 columns.
+template <class T, int D>
+class Fp8Tiles {
+ public:
+  using Stored = Float8;
+  static constexpr int kLength = kKeys * D;
+  // Weights are at most 1. Lifted to the top of float16's range, those down to 2^-29 keep all
+  // their bits, so the many faint keys of a long context still count.
+  static constexpr float kWeightUnit = 0x1p15F;
+
+  HOTOPS_DEVICE static void copy(T* tile, const Float8* row, const AnyAttention& p) {
+    constexpr int kRowLanes = lesser(D / kPackBytes, 8);
+    constexpr int kTurns = kRowLanes / 4;  // to cover both a key and its value
+    const int lane = lane_index();
+    const int first = lane % kRowLanes * kPackBytes;
+    const auto side = [&](int i) { return kTurns == 1 ? lane / 4 % 2 : i % 2; };
+    const Float8* rows[4 * kTurns];
+#pragma unroll
+    for (int i = 0; i < 4 * kTurns; ++i) {
+      rows[i] = shuffle_address(row, side(i) * kKeys + i / kTurns * 4 + lane / 8);
+    }
+#pragma unroll
+    for (int i = 0; i < 4 * kTurns; ++i) {
+      const int width = rows[i] != nullptr ? p.head_size - first : 0;
+      const Float8* source = rows[i] != nullptr ? rows[i] + first : p.query.at<Float8>();
+      T* to = tile + tile_offset<D>(i / kTurns * 4 + lane / 8, lane % 8) + i % kTurns * D / 2;
+#pragma unroll
+      for (int column = 0; column < D; column += 128) {
+        copy_async(to + column / 2, source + column, column < width);
+      }
+    }
+  }
+
+  // Transposing moves pairs of bytes, so a lane gets two neighbouring columns of the values.
+  HOTOPS_DEVICE static int column(int g, int half) { return 2 * g + half; }
+
+  // A lane gets four neighbouring columns in each 16 of a key, so it takes those of the query.
+  HOTOPS_DEVICE void load_query(const T* queries) {
+    const int t = lane_index() % 4;
+#pragma unroll
+    for (int i = 0; i < D / 16; ++i) {
+      const T* pack = queries + tile_offset<D>(lane_index() / 4, 2 * i + t / 2);
+      const uint64_t words = reinterpret_cast<const uint64_t*>(pack)[t % 2];
+      query_[i / 2][i % 2 * 2] = static_cast<uint32_t>(words);
+      query_[i / 2][i % 2 * 2 + 1] = static_cast<uint32_t>(words >> 32);
+    }
+    if constexpr (std::is_same_v<T, BFloat16>) convert_query();
+  }
+
+  HOTOPS_DEVICE Floats<4> products(const T* tile) const {
+    uint32_t codes[4];
+    Floats<4> products = multiply_keys<Float16, D>(query_, [&](uint32_t(&k)[4], int i) {
+      if (i % 2 == 0) load_matrices(codes, tile + operand_offset<D>(i / 2));
+      halves_of_codes(k[0], k[1], codes[i % 2]);
+      halves_of_codes(k[2], k[3], codes[i % 2 + 2]);
+    });
+#pragma unroll
+    for (float& product : products.values) product *= query_unit_;
+    return products;
+  }
+
+  HOTOPS_DEVICE static void add(float (&weighted)[D / 16][4], const float (&shrinks)[2],
+                                Floats<4> weights, const T* tile) {
+#pragma unroll
+    for (float& weight : weights.values) weight *= kWeightUnit;
+    uint32_t codes[4];
+    add_values<Float16>(weighted, shrinks, weights, [&](uint32_t(&v)[4], int i) {
+      if (i % 2 == 0) load_matrices_transposed(codes, tile + operand_offset<D>(D / 32 + i / 2));
+      halves_of_codes</*EvenThenOdd=*/true>(v[0], v[1], codes[i % 2]);
+      halves_of_codes</*EvenThenOdd=*/true>(v[2], v[3], codes[i % 2 + 2]);
+    });
+  }
+
+ private:
+  // A power of two brings the head's largest element to the top of float16's range. All that are
+  // at least 2^-31 of it stay exact.
+  HOTOPS_DEVICE void convert_query() {
+    float peaks[4] = {};
+#pragma unroll
+    for (int i = 0; i < D / 8; ++i) {
+      const Floats<2> x = floats_of_word<T>(query_[i / 4][i % 4]);
+      peaks[i % 4] = fmaxf(peaks[i % 4], fmaxf(fabsf(x[0]), fabsf(x[1])));
+    }
+    const float peak = lane_max(fmaxf(fmaxf(peaks[0], peaks[1]), fmaxf(peaks[2], peaks[3])), 4);
+    const uint32_t exponent = greater(bit_cast<uint32_t>(peak) >> 23, 15U) - 14;
+    query_unit_ = bit_cast<float>(exponent << 23);
+    const auto inverse = bit_cast<float>((254 - exponent) << 23);
+#pragma unroll
+    for (int i = 0; i < D / 8; ++i) {
+      const Floats<2> x = floats_of_word<T>(query_[i / 4][i % 4]);
+      query_[i / 4][i % 4] = round_to_word<Float16>(x[0] * inverse, x[1] * inverse);
+    }
+  }
+
+  uint32_t query_[D / 32][4] = {};
+  float query_unit_ = 1;
+};
+
+template <class T, int D, class Tiles>
 __global__ void __launch_bounds__(AttentionPolicy::kMaxThreads, D == 256 ? 1 : 2)
     decode(AnyAttention p, Pieces pieces, DecodeGrid grid) {
-  constexpr int kTile = 2 * kKeys * D;
+  using Stored = typename Tiles::Stored;
+  constexpr int kTile = Tiles::kLength;
   const int lane = lane_index();
   const int g = lane / 4;
   const int t = lane % 4;
@@ -85,8 +250,8 @@ __global__ void __launch_bounds__(AttentionPolicy::kMaxThreads, D == 256 ? 1 : 2
 
   // The lower lanes find the rows of the group's keys, and the upper ones those of its values.
   const bool finds_keys = lane < kKeys;
-  const T* cache = finds_keys ? p.key_cache.at<T>(0, 0, by_head.remainder)
-                              : p.value_cache.at<T>(0, 0, by_head.remainder);
+  const Stored* cache = finds_keys ? p.key_cache.at<Stored>(0, 0, by_head.remainder)
+                                   : p.value_cache.at<Stored>(0, 0, by_head.remainder);
   const int64_t block_stride = finds_keys ? p.key_cache.stride[0] : p.value_cache.stride[0];
   const int64_t key_stride = finds_keys ? p.key_cache.stride[1] : p.value_cache.stride[1];
   await_previous_kernel();
@@ -113,28 +278,19 @@ __global__ void __launch_bounds__(AttentionPolicy::kMaxThreads, D == 256 ? 1 : 2
   const auto fetch = [&](int step, int stage) {
     const bool live =
         own_first + step * step_keys + lane % kKeys < range.end && block >= 0 && block < p.blocks;
-    const T* row =
+    const Stored* row =
         live ? cache + block * block_stride + page_of(step).remainder * key_stride : nullptr;
     block = p.block_tables.integer(sequence, page_of(step + 1).quotient);
-    T* tile = ring + stage * group_count() * kTile;
-    const T* rows[2 * kKeys / 4];
-#pragma unroll
-    for (int i = 0; i < 2 * kKeys / 4; ++i) rows[i] = shuffle_address(row, 4 * i + lane / 8);
-#pragma unroll
-    for (int i = 0; i < 2 * kKeys / 4; ++i) copy_four_rows<T, D>(tile, 4 * i, rows[i], p);
+    Tiles::copy(ring + stage * group_count() * kTile, row, p);
   };
 
-  uint32_t query[D / 32][4] = {};
+  Tiles tiles;
   Mass mass;                       // of head g; the sum covers this lane's keys
-  float weighted[D / 16][4] = {};  // columns 16 i + g and 8 further, of heads 2t and 2t + 1
+  float weighted[D / 16][4] = {};  // two columns in each 16, of heads 2t and 2t + 1
   const auto use = [&](int step, int stage) {
-    if (step == 0) {
-#pragma unroll
-      for (int i = 0; i < D / 32; ++i)
-        load_matrices(query[i], queries + tile_offset<D>(lane % 8, 4 * i + lane / 8));
-    }
+    if (step == 0) tiles.load_query(queries);
     const T* tile = ring + stage * group_count() * kTile;
-    Floats<4> scores = multiply_keys<T, D>(query, tile);
+    Floats<4> scores = tiles.products(tile);
     float max = mass.max;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -150,15 +306,7 @@ __global__ void __launch_bounds__(AttentionPolicy::kMaxThreads, D == 256 ? 1 : 2
     for (int i = 0; i < 4; ++i) mass.sum += scores[i] = fast_exp2(scores[i] - finite_or_zero(max));
 
     const float shrinks[2] = {shuffle(shrink, 8 * t), shuffle(shrink, 8 * t + 4)};
-#pragma unroll
-    for (int i = 0; i < D / 16; ++i) {
-      uint32_t v[4];
-      load_matrices_transposed(v, tile + kKeys * D + operand_offset<D>(i));
-#pragma unroll
-      for (int j = 0; j < 4; ++j) weighted[i][j] *= shrinks[j % 2];
-      mma<T>(weighted[i], v, round_to_word<T>(scores[0], scores[1]),
-             round_to_word<T>(scores[2], scores[3]));
-    }
+    Tiles::add(weighted, shrinks, scores, tile);
   };
   run_staged(idle ? 0 : ceil_div(range.end - range.begin, step_keys), grid.stages, fetch, use);
 
@@ -170,7 +318,8 @@ __global__ void __launch_bounds__(AttentionPolicy::kMaxThreads, D == 256 ? 1 : 2
   if (t == 0) masses[group_index() * kHeads + g] = mass;
 #pragma unroll
   for (int i = 0; i < D / 4; ++i) {
-    sums[(group_index() * kHeads + 2 * t + i % 2) * kRow + i / 2 * 8 + g] = weighted[i / 4][i % 4];
+    const int column = i / 4 * 16 + Tiles::column(g, i / 2 % 2);
+    sums[(group_index() * kHeads + 2 * t + i % 2) * kRow + column] = weighted[i / 4][i % 4];
   }
   block_barrier();
   if (g >= heads) return;
@@ -187,6 +336,7 @@ __global__ void __launch_bounds__(AttentionPolicy::kMaxThreads, D == 256 ? 1 : 2
   for (int group = 0; group < kMaxGroups; ++group) {
     shares[group] = fast_exp2(shares[group] - finite_or_zero(mass.max));
     if (group < group_count()) mass.sum += shares[group] * masses[group * kHeads + g].sum;
+    shares[group] *= 1 / Tiles::kWeightUnit;
   }
 #pragma unroll 1
   for (int column = 16 * group_index() + 4 * t; column < p.head_size;
@@ -213,8 +363,11 @@ void run(Call& call, const DecodeProblem& specific, const AttentionPolicy& polic
   const int64_t blocks = problem.sequences * pieces.launched * problem.kv_heads * head_tiles;
   with_half_type(problem.dtype, [&](auto element) {
     with_constant<64, 128, 256>(padded_head_size(problem.head_size), [&](auto columns) {
-      launch(call, decode<decltype(element), decltype(columns)::value>, blocks, policy, problem,
-             pieces, grid);
+      using T = decltype(element);
+      constexpr int D = decltype(columns)::value;
+      auto* kernel =
+          problem.fp8_cache ? decode<T, D, Fp8Tiles<T, D>> : decode<T, D, HalfTiles<T, D>>;
+      launch(call, kernel, blocks, policy, problem, pieces, grid);
     });
   });
   merge_pieces(call, problem, pieces);

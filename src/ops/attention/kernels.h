@@ -17,7 +17,8 @@ struct AttentionArguments {
   View<1> seq_lens;
   View<1> cu_seqlens;  // if absent, token s is sequence s's only query
   int max_queries = 1;
-  float scale = 1;
+  float scale = 1;  // an FP8 cache's key scale included
+  float value_scale = 1;
   float softcap = 0;
   int window_left = -1;         // negative: unlimited
   int window_right = -1;        // the same; 0 if causal

@@ -59,7 +59,8 @@ AttentionPolicy sm90_attention(const Hardware& hardware, const PrefillShape& sha
 std::vector<AttentionPolicy> candidates(const Hardware& hardware, const PrefillShape& shape) {
   std::vector<AttentionPolicy> policies;
   if (suits_tensor_cores(shape) && suits_plan(shape)) {
-    if (suits_boxes(shape)) policies.push_back(sm90_attention(hardware, shape));
+    // TMA hands the tensor cores the bytes as they are, and queries are not rounded to FP8.
+    if (suits_boxes(shape) && !shape.fp8_cache) policies.push_back(sm90_attention(hardware, shape));
     const auto add = [&](int threads, int keys) {
       policies.push_back(sm80_attention(hardware, shape, threads, keys));
     };

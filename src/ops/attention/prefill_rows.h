@@ -31,24 +31,56 @@ struct Panels {
 };
 
 // A warp starts copying `count` rows, a multiple of 4, of which lane i names the i-th. A null row
-// and the columns from p.head_size on become zeros.
-template <int Columns, class T>
+// and the columns from p.head_size on become zeros. FP8 codes fill half of each pack, until
+// widen_rows().
+template <int Columns, class T, class Stored>
 HOTOPS_DEVICE void copy_rows(const AnyAttention& p, Panels<T> to, int first, int count,
-                             const T* own_row) {
+                             const Stored* own_row) {
   const auto address = reinterpret_cast<uint64_t>(own_row);
   const int lane_pack = lane_index() % kPanelPacks;
   for (int done = 0; done < count; done += kGroupLanes / kPanelPacks) {
     const int row = done + lane_index() / kPanelPacks;
     const uint64_t high = shuffle(static_cast<uint32_t>(address >> 32), row);
-    const T* from =
-        reinterpret_cast<const T*>(high << 32 | shuffle(static_cast<uint32_t>(address), row));
+    const auto* from =
+        reinterpret_cast<const Stored*>(high << 32 | shuffle(static_cast<uint32_t>(address), row));
     const int columns = from != nullptr ? p.head_size : 0;
-    if (from == nullptr) from = p.query.at<T>();
+    if (from == nullptr) from = p.query.at<Stored>();
 #pragma unroll
     for (int panel = 0; panel < Columns / kPanelColumns; ++panel) {
       const int column = panel * kPanelColumns + lane_pack * kPackColumns;
-      copy_async(to.pack(first + row, lane_pack, 0, panel * kPanelPacks), from + column,
-                 column < columns);
+      T* pack = to.pack(first + row, lane_pack, 0, panel * kPanelPacks);
+      if constexpr (std::is_same_v<Stored, Float8>) {
+        copy_half_async(pack, from + column, column < columns);
+      } else {
+        copy_async(pack, from + column, column < columns);
+      }
+    }
+  }
+}
+
+// Each lane widens the codes that it copied itself, so it need wait for no other.
+template <int Columns, class T>
+HOTOPS_DEVICE void widen_rows(Panels<T> rows, int first, int count) {
+  constexpr int kPanels = Columns / kPanelColumns;
+#pragma unroll 1
+  for (int done = 0; done < count; done += kGroupLanes / kPanelPacks) {
+    const int row = first + done + lane_index() / kPanelPacks;
+    const auto pack = [&](int panel) {
+      return rows.pack(row, lane_index() % kPanelPacks, 0, panel * kPanelPacks);
+    };
+    Pack<T> codes[kPanels];
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) codes[panel] = Pack<T>::load(pack(panel));
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      Pack<Float16> halves;
+      halves_of_codes(halves.bits.x, halves.bits.y, codes[panel].bits.x);
+      halves_of_codes(halves.bits.z, halves.bits.w, codes[panel].bits.y);
+      if constexpr (std::is_same_v<T, Float16>) {
+        halves.store(pack(panel));
+      } else {
+        Pack<T>::round(halves.values()).store(pack(panel));
+      }
     }
   }
 }
@@ -278,7 +310,7 @@ HOTOPS_DEVICE void finish_rows(const AnyAttention& p, const Plan& plan, const La
     store_piece(p, plan, rows, 1, masses[1], weighted);
     return;
   }
-  const auto inverse = [](float sum) { return sum == 0 ? 0 : fast_inverse(sum); };
+  const auto inverse = [&](float sum) { return sum == 0 ? 0 : fast_inverse(sum) * p.value_scale; };
   float factors[2] = {inverse(masses[0].sum), inverse(masses[1].sum)};
   if (__builtin_expect(p.sinks || p.lse, 0)) {
 #pragma unroll

@@ -78,9 +78,18 @@ __global__ void __launch_bounds__(AttentionPolicy::kMaxThreads)
     return tile.live.holds(key) ? find_key(p, tile.sequence, key) : KeyPlace{};
   };
   const auto copy = [&](Panels<T> to, const View<3>& cache, KeyPlace place) {
-    const T* row = place ? cache.at<T>(place.block, place.offset, kv_head) : nullptr;
-    copy_rows<Columns>(p, to, group_index() * share, share, row);
+    const auto copy_as = [&](auto stored) {
+      const auto* row =
+          place ? cache.at<decltype(stored)>(place.block, place.offset, kv_head) : nullptr;
+      copy_rows<Columns>(p, to, group_index() * share, share, row);
+    };
+    __builtin_expect(p.fp8_cache, 0) ? copy_as(Float8{}) : copy_as(T{});
     commit_copies();
+  };
+  const auto receive = [&](Panels<T> copied) {
+    await_copies<0>();
+    if (__builtin_expect(p.fp8_cache, 0)) widen_rows<Columns>(copied, group_index() * share, share);
+    block_barrier();
   };
 
   const KeyRange range = tile.keys;
@@ -92,15 +101,13 @@ __global__ void __launch_bounds__(AttentionPolicy::kMaxThreads)
   RunningSoftmax softmax[kParts];
   float weighted[kParts][Columns / 8][4] = {};
   for (int key = range.begin; key < range.end; key += Keys) {
-    await_copies<0>();
-    block_barrier();
+    receive(keys);
     copy(values, p.value_cache, place);
     place = look_up(key + Keys);
     float products[kParts][Keys / 8][4] = {};
     if (has_rows) multiply_keys<Columns>(products, queries, keys);
 
-    await_copies<0>();
-    block_barrier();
+    receive(values);
     if (key + Keys < range.end) copy(keys, p.key_cache, place);
     if (!has_rows) continue;
     const bool masked = key < tile.clear.begin || key + Keys > tile.clear.end;

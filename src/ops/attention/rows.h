@@ -78,7 +78,7 @@ HOTOPS_DEVICE RowEnd end_row(const AnyAttention& p, int head, Mass mass) {
     const float sink_weight = sink == max ? 1 : exp2f(sink - max);  // inf - inf would be NaN
     mass = {max, mass.sum * shrink + sink_weight};
   }
-  return {shrink / mass.sum, (mass.max + log2f(mass.sum)) / kLog2E};
+  return {shrink / mass.sum * p.value_scale, (mass.max + log2f(mass.sum)) / kLog2E};
 }
 
 template <class T>

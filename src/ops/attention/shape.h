@@ -16,13 +16,15 @@ struct AttentionShape {
   int block_size = 0;
   int most_keys = 0;  // that a query can see, going by the table's width and the window
   bool aligned = false;
+  bool fp8_cache = false;
 
   HOTOPS_INLINE int group() const { return query_heads / kv_heads; }
 
   std::string describe() const {
     return fields("dtype", name_of(dtype), "sequences", bucket(sequences), "tokens", bucket(tokens),
                   "query_heads", query_heads, "kv_heads", kv_heads, "head_size", head_size,
-                  "aligned", aligned);
+                  "aligned", aligned) +
+           (fp8_cache ? " cache=fp8" : "");
   }
 };
 

@@ -12,12 +12,21 @@ SlotSide slots_of(const Tensor& cache, const Tensor& indices = {}) {
   return {cache, cache.size(1), cache.size(0) * cache.size(1), indices};
 }
 
-void store(Call& call, const Tensor& tokens, const Tensor& cache, const Tensor& slot_mapping) {
+void store(Call& call, const Tensor& tokens, const Tensor& cache, float scale,
+           const Tensor& slot_mapping) {
   const int64_t heads = tokens.size(1);
   const RowShape shape{tokens.dtype, tokens.size(0) * heads, tokens.size(2),
                        in_whole_packs(tokens, cache)};
   const SlotSide from = slots_of(tokens.split(0, tokens.size(0), 1));
-  copy_kernel.run(call, {shape, heads, 1, from, slots_of(cache, slot_mapping)});
+  copy_kernel.run(
+      call, {shape, heads, 1, from, slots_of(cache, slot_mapping), is_fp8(cache) ? scale : 0});
+}
+
+void check_scale(const Call& call, const char* name, float scale, const Tensor& cache) {
+  call.require(scale > 0 && scale < kInfinity, name, " is ", scale,
+               ", needs a positive finite number");
+  call.require(scale == 1 || is_fp8(cache), name, " is ", scale, ", needs 1 with a cache of ",
+               name_of(cache.dtype));
 }
 
 }  // namespace
@@ -36,10 +45,13 @@ void gather_rows(Call& call, const Tensor& out, const Tensor& x, const Tensor& i
 }
 
 void check_cache(const Call& call, const KvCache& cache, const Tensor& heads) {
-  const Argument keys = call.argument("key_cache", cache.keys).dtype(heads.dtype);
+  const Argument keys = call.argument("key_cache", cache.keys);
+  keys.dtype_in({heads.dtype, DType::float8_e4m3});
   keys.shape({kAnySize, kAnySize, kAnySize, heads.size(2)}).dense();
   if (cache.keys.size(1) == 0) keys.refuse("blocks of 0 tokens", "at least 1");
   call.argument("value_cache", cache.values).like(cache.keys).dense();
+  check_scale(call, "k_scale", cache.key_scale, cache.keys);
+  check_scale(call, "v_scale", cache.value_scale, cache.values);
 }
 
 void check_cache_write(Call& call, const Tensor& key, const Tensor& value, const KvCache& cache,
@@ -61,14 +73,14 @@ void reshape_and_cache(Context& context, const Tensor& key, const Tensor& value,
   Call call("reshape_and_cache", context, key.device);
   check_cache_write(call, key, value, cache, slot_mapping);
   if (key.elements() == 0) return;
-  store(call, key, cache.keys, slot_mapping);
-  store(call, value, cache.values, slot_mapping);
+  store(call, key, cache.keys, cache.key_scale, slot_mapping);
+  store(call, value, cache.values, cache.value_scale, slot_mapping);
 }
 
 void copy_blocks(Context& context, const Tensor& cache, const Tensor& pairs) {
   Call call("copy_blocks", context, cache.device);
   call.argument("cache", cache)
-      .floating()
+      .dtype_in({DType::bfloat16, DType::float16, DType::float32, DType::float8_e4m3})
       .shape({kAnySize, kAnySize, kAnySize, kAnySize})
       .dense()
       .writable();

@@ -1,24 +1,35 @@
+#include "cpu/simd.h"
 #include "cpu/threads.h"
 #include "ops/cache/kernels.h"
 
 namespace hotops::HOTOPS_ISA {
 namespace {
 
-template <class Bits>
+template <class T>
 void copy_item(const CopyProblem& p, int64_t item) {
   const int64_t source = p.from.slot(item, p.run);
   const int64_t target = p.to.slot(item, p.run);
   if (source < 0 || target < 0) return;
-  const Bits* from = p.from.at<Bits>(source, 0);
-  Bits* to = p.to.at<Bits>(target, 0);
+  const T* from = p.from.at<T>(source, 0);
+  if (p.fp8_scale > 0) {
+    for (int64_t head = 0; head < p.heads; ++head) {
+      quantise(p.to.at<Float8>(target, head), from + head * p.from.slots.stride[2], p.width,
+               p.fp8_scale);
+    }
+    return;
+  }
+  T* to = p.to.at<T>(target, 0);
   for (int64_t head = 0; head < p.heads; ++head) {
     memmove(to + head * p.to.slots.stride[2], from + head * p.from.slots.stride[2],
-            p.width * sizeof(Bits));
+            p.width * sizeof(T));
   }
 }
 
 void run(Call& call, const CopyProblem& p) {
-  const auto copy = p.dtype == DType::float32 ? copy_item<uint32_t> : copy_item<uint16_t>;
+  auto* copy = copy_item<Float8>;
+  if (p.dtype != DType::float8_e4m3) {
+    with_float_type(p.dtype, [&](auto type) { copy = copy_item<decltype(type)>; });
+  }
   share_evenly(call, p.rows / p.heads, p.rows * p.width, [&](int64_t begin, int64_t end) {
     for (int64_t item = begin; item < end; ++item) copy(p, item);
   });

@@ -28,12 +28,13 @@ struct SlotSide {
   }
 };
 
-// Copies items between slots, bit for bit. `rows` is items times heads.
+// Copies items between slots, bit for bit unless it has a scale. `rows` is items times heads.
 struct CopyProblem : RowShape {
   int64_t heads = 1;
   int64_t run = 1;
   SlotSide from;
   SlotSide to;
+  float fp8_scale = 0;  // if positive, `to` is an FP8 cache and gets x / fp8_scale
 };
 
 extern Kernel<CopyProblem, RowPolicy> copy_kernel;
@@ -43,7 +44,7 @@ extern Kernel<CopyProblem, RowPolicy> copy_kernel;
 void gather_rows(Call& call, const Tensor& out, const Tensor& x, const Tensor& indices,
                  int64_t repeats = 1);
 
-// Checks both caches against each other and the dtype and head size of `heads`, [T, *, D].
+// Checks the scales, and both caches against each other and against `heads`, [T, *, D].
 void check_cache(const Call& call, const KvCache& cache, const Tensor& heads);
 
 // Checks the arguments of a write of key and value to the cache.

@@ -83,21 +83,6 @@ HOTOPS_INLINE void write_quad(uint32_t* words, int quad, uint32_t codes) {
   }
 }
 
-// A float of a sign, `Exponent` and `Mantissa` bits, from the low bits of `code`. No step has a
-// subnormal operand, which some CPUs are slow at and others are set to flush.
-template <int Exponent, int Mantissa, class Float, class Word>
-HOTOPS_INLINE Float small_float(Word code) {
-  constexpr int kBias = (1 << (Exponent - 1)) - 1;
-  constexpr uint32_t kSign = 1U << (Exponent + Mantissa);
-  constexpr float kLeastNormal = 2.F / (1 << kBias);
-  const Word size = code & (kSign - 1);
-  const auto normal = bit_cast<Float>((size << (23 - Mantissa)) + ((127U - kBias) << 23));
-  const Float subnormal = 2 * normal - kLeastNormal;
-  Word bits = bit_cast<Word>(subnormal < normal ? subnormal : normal);
-  if constexpr (Exponent == 4) bits = size == kSign - 1 ? Word{} + 0x7fc00000U : bits;
-  return bit_cast<Float>(bits | (code & kSign) << (31 - Exponent - Mantissa));
-}
-
 // What the code in the lowest byte stands for, before its zero point and scale.
 template <Encoding Kind, class Float, class Word>
 HOTOPS_INLINE Float value_of(Word code) {

@@ -1,5 +1,7 @@
 #include "ops/norm/cpu.h"
 
+#include <vector>
+
 #include "cpu/threads.h"
 #include "ops/rope/kernels.h"
 
@@ -38,8 +40,9 @@ void rotate(const RopeProblem& p, T* head, int64_t angles) {
   });
 }
 
+// A key on its way into an FP8 cache is rotated in `spare_head`.
 template <class T>
-void rope_token(const RopeProblem& p, int64_t token) {
+void rope_token(const RopeProblem& p, int64_t token, T* spare_head) {
   const int64_t angles = p.positions.integer(token) * p.cos_sin.stride[0];
   const auto transform = [&](T* to, const T* from, const NormFactor& norm) {
     if (norm.weight) {
@@ -59,6 +62,13 @@ void rope_token(const RopeProblem& p, int64_t token) {
   const int64_t offset = slot % p.block_size;
   for (int head = 0; head < p.key_heads; ++head) {
     T* key = p.key.at<T>(token, head);
+    if (p.fp8_cache) {
+      transform(spare_head, key, p.key_norm);
+      quantise(p.key_cache.at<Float8>(block, offset, head), spare_head, p.head_size, p.key_scale);
+      quantise(p.value_cache.at<Float8>(block, offset, head), p.value.at<T>(token, head),
+               p.head_size, p.value_scale);
+      continue;
+    }
     transform(p.slots ? p.key_cache.at<T>(block, offset, head) : key, key, p.key_norm);
     if (!p.slots) continue;
     memmove(p.value_cache.at<T>(block, offset, head), p.value.at<T>(token, head),
@@ -69,7 +79,8 @@ void rope_token(const RopeProblem& p, int64_t token) {
 void run(Call& call, const RopeProblem& p) {
   share_evenly(call, p.tokens, 2 * p.rows * p.width, [&](int64_t begin, int64_t end) {
     with_float_type(p.dtype, [&](auto type) {
-      for (int64_t token = begin; token < end; ++token) rope_token<decltype(type)>(p, token);
+      std::vector<decltype(type)> spare_head(p.fp8_cache ? p.head_size : 0);
+      for (int64_t token = begin; token < end; ++token) rope_token(p, token, spare_head.data());
     });
   });
 }

@@ -25,6 +25,8 @@ struct RopeProblem : RopeShape {
   View<3> key_cache, value_cache;  // [blocks, block_size, heads], then dense
   int64_t block_size = 1;
   int64_t slot_count = 0;
+  bool fp8_cache = false;
+  float key_scale = 1, value_scale = 1;
 
   // Query heads, then key heads, then value heads if those are cached.
   HOTOPS_INLINE int heads() const { return query_heads + (slots ? 2 : 1) * key_heads; }

@@ -100,6 +100,9 @@ void rope_and_cache(Context& context, const Tensor& query, const Tensor& key, co
   problem.value_cache = cache.values;
   problem.block_size = cache.keys.size(1);
   problem.slot_count = cache.keys.size(0) * cache.keys.size(1);
+  problem.fp8_cache = is_fp8(cache.keys);
+  problem.key_scale = cache.key_scale;
+  problem.value_scale = cache.value_scale;
   run(call, problem, head_size);
 }
 

@@ -2,6 +2,7 @@
 // every angle are its own: rotating in place then needs no exchange.
 #include "gpu/divisor.h"
 #include "gpu/reduce.h"
+#include "ops/cache/fp8.h"
 #include "ops/norm/normalise.h"
 #include "ops/rope/kernels.h"
 
@@ -11,7 +12,7 @@ namespace {
 template <class T>
 struct Head {
   const T* from = nullptr;
-  T* to = nullptr;  // null: nothing to do
+  void* to = nullptr;  // null: nothing to do
   NormFactor norm;
   bool rotates = true;
 };
@@ -27,15 +28,14 @@ HOTOPS_DEVICE Head<T> find_head(const RopeProblem& p, int64_t token, int head) {
   const bool stored = slot >= 0 && slot < p.slot_count;
   const int64_t block = slot / p.block_size;
   const int64_t offset = slot - block * p.block_size;
-  if (head < p.key_heads) {
-    return {p.key.at<T>(token, head), stored ? p.key_cache.at<T>(block, offset, head) : nullptr,
-            p.key_norm};
-  }
+  const auto row_in = [&](const View<3>& cache) -> void* {
+    if (!stored) return nullptr;
+    if (p.fp8_cache) return cache.at<Float8>(block, offset, head);
+    return cache.at<T>(block, offset, head);
+  };
+  if (head < p.key_heads) return {p.key.at<T>(token, head), row_in(p.key_cache), p.key_norm};
   head -= p.key_heads;
-  return {p.value.at<T>(token, head),
-          stored ? p.value_cache.at<T>(block, offset, head) : nullptr,
-          {},
-          false};
+  return {p.value.at<T>(token, head), row_in(p.value_cache), {}, false};
 }
 
 // Angle i turns (a[i], b[i]) in the NeoX layout, and else the i-th two neighbours of a and b in a
@@ -114,8 +114,14 @@ __global__ void __launch_bounds__(RopePolicy::kMaxThreads, 4)
       a = P::round(x);
       b = P::round(y);
     }
-    a.store(head.to + first);
-    if (whole) b.store(head.to + second);
+    if (Caches && p.fp8_cache && place.remainder >= p.query_heads) {
+      const float cache_scale = head.rotates ? p.key_scale : p.value_scale;
+      store_codes(static_cast<Float8*>(head.to) + first, a.values(), cache_scale);
+      if (whole) store_codes(static_cast<Float8*>(head.to) + second, b.values(), cache_scale);
+    } else {
+      a.store(static_cast<T*>(head.to) + first);
+      if (whole) b.store(static_cast<T*>(head.to) + second);
+    }
   }
 }
 

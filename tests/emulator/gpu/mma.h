@@ -28,11 +28,26 @@ inline void copy_async(void* to, const void* from, bool live) {
   emulator::start_copy(to, &bytes);
 }
 
+// The other half of the pack is left undefined.
+inline void copy_half_async(void* to, const void* from, bool live) {
+  const uint64_t bytes[2] = {live ? *static_cast<const uint64_t*>(from) : 0, ~uint64_t{0}};
+  emulator::start_copy(to, bytes);
+}
+
 using emulator::commit_copies;
 
 template <int Pending>
 void await_copies() {
   emulator::await_copies(Pending);
+}
+
+template <bool EvenThenOdd = false>
+void halves_of_codes(uint32_t& first, uint32_t& second, uint32_t codes) {
+  const auto half = [codes](int byte) -> uint32_t {
+    return from_float<Float16>(to_float(Float8{static_cast<uint8_t>(codes >> 8 * byte)})).bits;
+  };
+  first = half(0) | half(EvenThenOdd ? 2 : 1) << 16;
+  second = half(EvenThenOdd ? 1 : 2) | half(3) << 16;
 }
 
 inline bool warp_any(bool holds, Site site = {}) { return group_max(holds ? 1U : 0U, site) != 0; }
