@@ -55,7 +55,7 @@ def assemble(
     quantize: str | None,
     int8_activations: bool,
 ) -> Any:
-    model = _empty_model(checkpoint.config, device, dtype, attention)
+    model = empty_model(checkpoint.config, device, dtype, attention)
     encodings = checkpoint.int8_encodings if int8_activations else ()
     for name, like in logging.tqdm(list(model.named_parameters()), desc="Loading weights"):
         pieces = checkpoint.read(name, like.shape)
@@ -63,11 +63,11 @@ def assemble(
             pieces = _rounded(pieces, like.shape, quantize)
         is_float32 = name.endswith(_IN_FLOAT32)
         weight = gathered(name, pieces, like.float() if is_float32 else like, device, encodings)
-        _set_weight(model, name, weight)
+        set_weight(model, name, weight)
     checkpoint.finish()
     model.name_or_path = model.config.name_or_path = checkpoint.name
     model.generation_config = checkpoint.generation_config() or model.generation_config
-    return _with_packed_weights(model)
+    return with_packed_weights(model)
 
 
 def quantize_in_place(model: Any, choice: str) -> Any:
@@ -76,12 +76,12 @@ def quantize_in_place(model: Any, choice: str) -> Any:
     for name in filter(_is_projection, [name for name, _ in model.named_parameters()]):
         plain = model.get_parameter(name).detach()
         pieces = _rounded([plain], plain.shape, choice)
-        _set_weight(model, name, gathered(name, pieces, plain, plain.device, encodings))
+        set_weight(model, name, gathered(name, pieces, plain, plain.device, encodings))
     model.set_experts_implementation("eager")
-    return _with_packed_weights(model.requires_grad_(False))
+    return with_packed_weights(model.requires_grad_(False))
 
 
-def _empty_model(
+def empty_model(
     config: Any, device: torch.device, dtype: torch.dtype, attention: str | None
 ) -> Any:
     """Its parameters are on the meta device, and its buffers are real."""
@@ -144,7 +144,7 @@ def gathered(
     return PackedWeight(out, format, like.dtype) if isinstance(first, Quantised) else out
 
 
-def _set_weight(model: Any, name: str, weight: Tensor) -> None:
+def set_weight(model: Any, name: str, weight: Tensor) -> None:
     """Also wherever the old one was tied."""
     owner, _, attribute = name.rpartition(".")
     module = model.get_submodule(owner)
@@ -154,7 +154,7 @@ def _set_weight(model: Any, name: str, weight: Tensor) -> None:
         model.lm_head.weight = new
 
 
-def _with_packed_weights(model: Any) -> Any:
+def with_packed_weights(model: Any) -> Any:
     if any(isinstance(weight, PackedWeight) for weight in model.parameters()):
         model.__class__ = _packed_class(model.__class__)
     return model

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 import transformers
 
-from hotops._loading.assembly import quantize_in_place
+from hotops._loading.assembly import empty_model, quantize_in_place, set_weight, with_packed_weights
 from hotops._loading.routes import load_packed, open_checkpoint, split_gguf_name
+from hotops._measuring.random_packed import RandomPacked
 from hotops._models.diagnosis import diagnose
+from hotops._models.recipes import Recipe, recipe_of
 from hotops._models.shapes import SHAPES, shape_config
 from hotops._transformers import PatchReport, patch_quietly
 
@@ -28,6 +30,8 @@ def find_model(
 ) -> Any:
     """An unpatched model: one of `SHAPES`, perhaps cut to `layers`, or else a checkpoint."""
     if config := shape_config(name, layers):
+        if quantize and recipe_of(config):
+            raise ValueError(f"quantize is {quantize!r}, but {name} is quantised already")
         model = random_model(config, torch.device(device), dtype or torch.bfloat16)
         return quantize_in_place(model, quantize) if quantize else model
     with loading(name, f"a built-in shape ({', '.join(SHAPES)}), {_CHECKPOINT}"):
@@ -56,14 +60,31 @@ def load_checkpoint(
 
 
 def random_model(config: Any, device: torch.device, dtype: torch.dtype) -> Any:
-    with torch.device("meta"):
-        _require_room(weight_bytes(_auto_model.from_config(config, dtype=dtype)), device)
+    recipe = recipe_of(config)
+    empty = empty_model(config, device, dtype, None)
+    _require_room(weight_bytes_under(recipe, empty), device)
     torch.manual_seed(0)
-    with device:
-        model = _auto_model.from_config(config, dtype=dtype).eval()
+    if recipe:
+        model = _filled(empty, recipe, device, dtype)
+    else:
+        with device:
+            model = _auto_model.from_config(config, dtype=dtype).eval()
     if not config.tie_word_embeddings:
         torch.nn.init.normal_(model.get_input_embeddings().weight, std=embedding_spread(config))
     return model
+
+
+def _filled(model: Any, recipe: Recipe, device: torch.device, dtype: torch.dtype) -> Any:
+    weights = dict(model.named_parameters())
+    for name, like in weights.items():
+        if not recipe.kind_of(name):
+            set_weight(model, name, torch.empty_like(like, device=device))
+    model.apply(model._init_weights)  # The weights to be packed are still on the meta device.
+    packed = RandomPacked(device, dtype)
+    for name, like in weights.items():
+        if kind := recipe.kind_of(name):
+            set_weight(model, name, packed.like(name, kind, like))
+    return with_packed_weights(model)
 
 
 def embedding_spread(config: Any) -> float:
@@ -73,6 +94,15 @@ def embedding_spread(config: Any) -> float:
 
 def weight_bytes(model: torch.nn.Module) -> int:
     return sum(weight.nbytes for weight in model.parameters())
+
+
+def weight_bytes_under(recipe: Recipe | None, model: torch.nn.Module) -> int:
+    """What a plain model's weights would take if `recipe` packed them."""
+    packed, total = RandomPacked(torch.device("cpu"), torch.float32), 0
+    for name, weight in model.named_parameters():
+        kind = recipe and recipe.kind_of(name)
+        total += packed.nbytes(kind, *weight.shape) if kind else weight.nbytes
+    return total
 
 
 def _require_room(needed: int, device: torch.device) -> None:

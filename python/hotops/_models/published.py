@@ -5,6 +5,8 @@ from typing import Any
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from hotops._models.recipes import recipe_of
+
 _HYBRID = {"mrope_section": [11, 11, 10], "mrope_interleaved": True}
 _INTERLEAVED = {"mrope_section": [24, 20, 20], "mrope_interleaved": True}
 # Published configs have these where they apply, and vLLM needs them.
@@ -20,7 +22,14 @@ _MULTIMODAL: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def as_published(config: Any) -> Any:
-    """Checkpoints name their class, and some families' are always multimodal."""
+    """Checkpoints name their class and their format, and some families' are always multimodal."""
+    published = _with_class(config)
+    if recipe := recipe_of(config):
+        published.quantization_config = recipe.quantization_config(config)
+    return published
+
+
+def _with_class(config: Any) -> Any:
     if config.model_type not in _MULTIMODAL:
         config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]]
         return config

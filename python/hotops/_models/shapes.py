@@ -81,6 +81,14 @@ SHAPES: dict[str, dict[str, Any]] = {
         "max_position_embeddings": 8192,
     },
 }
+SHAPES |= {
+    f"{name}-{suffix}": SHAPES[name] | {"hotops_recipe": recipe}
+    for name, suffix, recipe in (
+        ("qwen3.6-35b-a3b", "fp8", "qwen-fp8"),
+        ("qwen3.6-35b-a3b", "nvfp4", "nvidia-nvfp4"),
+        ("llama-3.1-8b", "int4", "gptq-int4"),
+    )
+}
 
 
 def shape_config(name: str, layers: int | None) -> Any:

@@ -19,9 +19,12 @@ from hotops._layers import (
     UnsupportedError,
 )
 from hotops._layers.families import NAMES
+from hotops._loading.assembly import set_weight
+from hotops._measuring.random_packed import RandomPacked
 from hotops._measuring.requests import Request
 from hotops._measuring.workloads import PAGE_SIZE, Random, sample
-from hotops._models.loading import loading, weight_bytes
+from hotops._models.loading import loading, weight_bytes_under
+from hotops._models.recipes import Recipe, recipe_of
 from hotops._models.shapes import SHAPES
 from hotops._ops import sampling
 from hotops._transformers.generators import path_to_decoder
@@ -54,10 +57,9 @@ class Excerpt:
         if not (path := path_to_decoder(model)):
             raise ValueError(f"cannot read a {config.model_type} model; hotops knows {NAMES}")
         layers: Any = path[-1].layers
-        del layers[_enough(layers, getattr(config, "layer_types", None)) :]
-        model.requires_grad_(False).to_empty(device=random.device)
-        for weight in model.parameters():
-            weight.data = (random.weight if weight.dim() > 1 else random.normal)(*weight.shape)
+        recipe = recipe_of(config)
+        del layers[_enough(layers, getattr(config, "layer_types", None), recipe) :]
+        _fill(model, recipe, random)
         try:
             reading = read_decoder(path[-1])
             if reading.left:
@@ -120,10 +122,22 @@ class Excerpt:
         return RecurrentState(convolution, state, self._random.shuffled(sequences))
 
 
-def _enough(layers: Any, layer_types: list[str] | None) -> int:
+def _fill(model: Any, recipe: Recipe | None, random: Random) -> None:
+    packed = RandomPacked(random.device, random.dtype)
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            module._buffers[name] = torch.empty_like(buffer, device=random.device)
+    for name, like in list(model.named_parameters()):
+        if kind := recipe and recipe.kind_of(name):
+            set_weight(model, name, packed.like(name, kind, like))
+        else:
+            set_weight(model, name, (random.weight if like.dim() > 1 else random.normal)(*like.shape))
+
+
+def _enough(layers: Any, layer_types: list[str] | None, recipe: Recipe | None) -> int:
     """How many of the first layers hold one of each kind, and enough weights."""
     kinds = [(layer_types and layer_types[i], type(x.mlp)) for i, x in enumerate(layers)]
     count = max(_LEAST_LAYERS, *(kinds.index(kind) + 1 for kind in kinds))
-    while count < len(layers) and weight_bytes(layers[:count]) < _LEAST_WEIGHT_BYTES:
+    while count < len(layers) and weight_bytes_under(recipe, layers[:count]) < _LEAST_WEIGHT_BYTES:
         count += 1
     return count

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 import transformers
 
-from hotops._models.loading import loading
+from hotops._loading.assembly import empty_model
+from hotops._models.loading import loading, weight_bytes_under
+from hotops._models.recipes import recipe_of
 from hotops._models.shapes import SHAPES
 from hotops._vllm_patch.request import Workload
 
@@ -161,6 +163,9 @@ class Model:
 
     def _quantised_bytes(self) -> int:
         """A quantised model's size is its files'; 0 for any other."""
+        if recipe := recipe_of(self._config):
+            model = empty_model(self._config, torch.device("cpu"), torch.bfloat16, None)
+            return weight_bytes_under(recipe, model)
         if not getattr(self._whole, "quantization_config", None):
             return 0
         path = Path(self._name)
