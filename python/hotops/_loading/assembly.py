@@ -32,6 +32,7 @@ class Checkpoint(Protocol):
     config: Any  # of the decoder
     is_quantised: bool
     int8_encodings: tuple[str, ...]  # those whose products may round their inputs
+    allows_fp8_activations: bool
 
     def usual_dtype(self, device: torch.device) -> torch.dtype: ...
 
@@ -53,10 +54,10 @@ def assemble(
     dtype: torch.dtype,
     attention: str | None,
     quantize: str | None,
-    int8_activations: bool,
+    encodings: tuple[str, ...],
 ) -> Any:
+    """Products of `encodings` may round their inputs."""
     model = empty_model(checkpoint.config, device, dtype, attention)
-    encodings = checkpoint.int8_encodings if int8_activations else ()
     for name, like in logging.tqdm(list(model.named_parameters()), desc="Loading weights"):
         pieces = checkpoint.read(name, like.shape)
         if quantize and _is_projection(name):
@@ -118,14 +119,14 @@ def gathered(
     pieces: Iterator[Piece],
     like: Tensor,
     device: torch.device,
-    int8_encodings: tuple[str, ...],
+    rounding_encodings: tuple[str, ...],
 ) -> Tensor:
     first = next(pieces)
     if isinstance(first, Tensor) and first.numel() == like.numel():
         return first.to(device, like.dtype).reshape(like.shape).contiguous()
 
     if isinstance(first, Quantised):
-        format = first.format(first.encoding in int8_encodings)._replace(rows=like.shape[-2])
+        format = first.format(first.encoding in rounding_encodings)._replace(rows=like.shape[-2])
         out = torch.empty(*like.shape[:-2], format.nbytes, dtype=torch.uint8, device="cpu")
     else:
         out = torch.empty_like(like, device="cpu")
@@ -134,7 +135,10 @@ def gathered(
         require_alike(name, first, piece)
         if isinstance(piece, Quantised):
             own = format._replace(rows=len(piece.codes))
-            piece.pack_into(rest[: own.nbytes], own)
+            try:
+                piece.pack_into(rest[: own.nbytes], own)
+            except ValueError as error:
+                raise ValueError(f"{name}: {error}") from None
             rest = rest[own.nbytes :]
         else:
             rest[: piece.numel()].view_as(piece).copy_(piece)

@@ -72,6 +72,7 @@ class _Place(NamedTuple):
 
 class GgufCheckpoint:
     int8_encodings: tuple[str, ...] = ("int4", "int5", "int6", "int8", "e2m1")
+    allows_fp8_activations = False
 
     def __init__(self, repository: Repository, file: str) -> None:
         self._files = GgufFiles(repository, file)

@@ -24,10 +24,11 @@ def load(
     gguf_file: str | None,
     int8_activations: bool | None,
     options: dict[str, Any],
+    fp8_activations: bool = True,
 ) -> Any:
     """`from_pretrained`, short of patching."""
     if checkpoint := open_checkpoint(name, quantize, gguf_file, options):
-        return load_packed(checkpoint, quantize, int8_activations, options)
+        return load_packed(checkpoint, quantize, int8_activations, options, fp8_activations)
     return _auto_model.from_pretrained(name, **options)
 
 
@@ -36,6 +37,7 @@ def load_packed(
     quantize: str | None,
     int8_activations: bool | None,
     options: dict[str, Any],
+    fp8_activations: bool = True,
 ) -> Any:
     rest = {key: value for key, value in options.items() if key not in Repository.OPTIONS}
     device = _one_device(rest.pop("device_map", None))
@@ -49,13 +51,17 @@ def load_packed(
         if not hasattr(checkpoint.config, key) or key == "quantization_config":
             raise TypeError(f"from_pretrained takes no {key} when it packs weights")
         setattr(checkpoint.config, key, value)
+    rounds_to_int8 = device.type == "cpu" if int8_activations is None else int8_activations
+    encodings = checkpoint.int8_encodings if rounds_to_int8 else ()
+    if fp8_activations and checkpoint.allows_fp8_activations:
+        encodings += ("e4m3",)
     return assemble(
         checkpoint,
         device,
         getattr(torch, dtype) if isinstance(dtype, str) else dtype,
         attention,
         quantize,
-        device.type == "cpu" if int8_activations is None else int8_activations,
+        encodings,
     )
 
 

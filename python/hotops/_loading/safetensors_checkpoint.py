@@ -65,6 +65,7 @@ class SafetensorsCheckpoint:
     def __init__(self, repository: Repository, config: Any, scheme: Scheme | None) -> None:
         self.name, self.is_quantised = repository.name, scheme is not None
         self._repository, self._scheme = repository, scheme
+        self.allows_fp8_activations = scheme is not None and scheme.allows_fp8_activations
         self._tensors = _Tensors(repository)
         self._decoder = self._prefix("embed_tokens.") or "model."
         self._head = self._prefix("lm_head.")

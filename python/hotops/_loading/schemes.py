@@ -110,6 +110,8 @@ class Scheme:
         self._spans = {_span(v) for k, v in settings if k in _SPANS and v and v != -1}
         integers = [v for k, v in settings if k == "weights" and v and v.get("type") == "int"]
         self._all_have_zeros = {group.get("symmetric", True) for group in integers} == {False}
+        self._is_symmetric = config.get("sym") is True
+        self.allows_fp8_activations = _allows_fp8_activations(self._method, config)
         self._adds_one = self._method == "gptq" and config.get("checkpoint_format") != "gptq_v2"
 
     def read(self, layer: Layer, rows: int, depth: int) -> Rows:
@@ -170,13 +172,15 @@ class Scheme:
             if not torch.equal(groups.long(), torch.arange(depth, device="cpu") // group_size):
                 raise layer.refuse("g_idx", "groups out of order, though desc_act is off")
         words = layer.get("qzeros", (scales.shape[1], _words(rows, bits)))
-        zeros = (_codes(words, bits)[:, :rows] + self._adds_one).T
+        stored = (_codes(words, bits)[:, :rows] + self._adds_one).T
+        # The kernels assume the middle code, which spares them a read for each group.
+        zeros = None if self._is_symmetric and (stored == 2 ** (bits - 1)).all() else stored
         return lambda some: Quantised(
             _codes(packed[:, some].T, bits)[:, :depth],
             scales[some],
             f"int{bits}",
             group_size,
-            zeros[some],
+            _rows_of(zeros, some),
         )
 
     def _awq(self, layer: Layer, rows: int, depth: int) -> Rows:
@@ -236,6 +240,20 @@ def _fp4(layer: Layer, name: str, packed: Tensor, rows: int, depth: int) -> Rows
     return lambda some: Quantised(
         nibbles(packed[some]), scales[some], "e2m1", group_size, super_scales=_rows_of(whole, some)
     )
+
+
+def _allows_fp8_activations(method: str, config: Mapping[str, Any]) -> bool:
+    """Whether the scheme rounds the inputs of all its FP8 layers to FP8."""
+
+    def is_fp8(numbers: Any) -> bool:
+        return bool(numbers) and (numbers.get("type"), numbers.get("num_bits", 8)) == ("float", 8)
+
+    if method == "compressed-tensors":
+        groups = [x for x in (config.get("config_groups") or {}).values() if isinstance(x, Mapping)]
+        return all(is_fp8(x.get("input_activations")) for x in groups if is_fp8(x.get("weights")))
+    if method == "fp8":
+        return config.get("activation_scheme") in ("dynamic", "static")
+    return method == "modelopt"  # Each FP8 algorithm that hotops reads does.
 
 
 def _settings(config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -1,5 +1,6 @@
 """Models to run: a checkpoint, or a well-known shape with random weights."""
 
+import copy
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -61,7 +62,7 @@ def load_checkpoint(
 
 def random_model(config: Any, device: torch.device, dtype: torch.dtype) -> Any:
     recipe = recipe_of(config)
-    empty = empty_model(config, device, dtype, None)
+    empty = empty_model(copy.deepcopy(config), device, dtype, None)
     _require_room(weight_bytes_under(recipe, empty), device)
     torch.manual_seed(0)
     if recipe:

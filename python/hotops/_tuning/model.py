@@ -131,7 +131,9 @@ def _fill(model: Any, recipe: Recipe | None, random: Random) -> None:
         if kind := recipe and recipe.kind_of(name):
             set_weight(model, name, packed.like(name, kind, like))
         else:
-            set_weight(model, name, (random.weight if like.dim() > 1 else random.normal)(*like.shape))
+            set_weight(
+                model, name, (random.weight if like.dim() > 1 else random.normal)(*like.shape)
+            )
 
 
 def _enough(layers: Any, layer_types: list[str] | None, recipe: Recipe | None) -> int:
