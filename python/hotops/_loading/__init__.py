@@ -20,11 +20,19 @@ def from_pretrained(
     `quantize` is "fp8", "int8" or "int4", and rounds a 16-bit checkpoint as it loads.
     `int8_activations` lets integer weights take the CPU's integer dot products, as they do by
     default. `fp8_activations=False` keeps the inputs of FP8 weights in `dtype`, even if the
-    checkpoint's scheme rounds them. `options` are transformers' own, and `dtype` is that of the activations.
+    checkpoint's scheme rounds them. `options` are transformers' own, and `dtype` is that of the
+    activations.
     """
-    from hotops._loading.routes import load
+    from hotops._layers.families import family_of
+    from hotops._loading.draft import DraftWeights
+    from hotops._loading.hub import Repository
+    from hotops._loading.routes import load, split_gguf_name
+    from hotops._transformers.drafting import DRAFT
 
     name = os.fspath(name_or_folder)
     model = load(name, quantize, gguf_file, int8_activations, options, fp8_activations)
+    if family_of(model.config.get_text_config()):
+        is_gguf = gguf_file or split_gguf_name(name)[1]
+        vars(model)[DRAFT] = DraftWeights(None if is_gguf else Repository(name, options), quantize)
     patch(model)
     return model

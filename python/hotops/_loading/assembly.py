@@ -59,16 +59,26 @@ def assemble(
     """Products of `encodings` may round their inputs."""
     model = empty_model(checkpoint.config, device, dtype, attention)
     for name, like in logging.tqdm(list(model.named_parameters()), desc="Loading weights"):
-        pieces = checkpoint.read(name, like.shape)
-        if quantize and _is_projection(name):
-            pieces = _rounded(pieces, like.shape, quantize)
-        is_float32 = name.endswith(_IN_FLOAT32)
-        weight = gathered(name, pieces, like.float() if is_float32 else like, device, encodings)
-        set_weight(model, name, weight)
+        set_weight(model, name, loaded_weight(checkpoint, name, like, device, quantize, encodings))
     checkpoint.finish()
     model.name_or_path = model.config.name_or_path = checkpoint.name
     model.generation_config = checkpoint.generation_config() or model.generation_config
     return with_packed_weights(model)
+
+
+def loaded_weight(
+    checkpoint: Checkpoint,
+    name: str,
+    like: Tensor,
+    device: torch.device,
+    quantize: str | None,
+    encodings: tuple[str, ...],
+) -> Tensor:
+    pieces = checkpoint.read(name, like.shape)
+    if quantize and _is_projection(name):
+        pieces = _rounded(pieces, like.shape, quantize)
+    is_float32 = name.endswith(_IN_FLOAT32)
+    return gathered(name, pieces, like.float() if is_float32 else like, device, encodings)
 
 
 def quantize_in_place(model: Any, choice: str) -> Any:

@@ -41,7 +41,7 @@ def take_columns(name: str, piece: Piece, columns: range) -> Piece:
             f"{name} has groups of {piece.group_size}, "
             f"which cannot be cut into shares of {len(columns)} columns; use fewer ranks"
         )
-    groups = torch.arange(columns.start, columns.stop, size) // piece.group_size
+    groups = torch.arange(columns.start, columns.stop, size, device="cpu") // piece.group_size
     zeros = None if piece.zero_points is None else piece.zero_points[:, groups]
     return piece._replace(
         codes=codes, scales=piece.scales[:, groups], zero_points=zeros, group_size=size

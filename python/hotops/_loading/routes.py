@@ -105,6 +105,16 @@ def scheme_of(config: Any, described: Any) -> Scheme | None:
     return Scheme(described) if described else None
 
 
+def open_safetensors(repository: Repository, config: Any) -> SafetensorsCheckpoint:
+    """Plain or quantised, for a model that has been loaded with `config`."""
+    try:
+        described = (repository.json("config.json") or {}).get("quantization_config")
+        scheme = scheme_of(config, described or repository.json("hf_quant_config.json"))
+    except UnknownSchemeError as reason:
+        raise ValueError(f"hotops cannot read {repository.name}, because {reason}") from None
+    return SafetensorsCheckpoint(repository, config, scheme)
+
+
 def _safetensors(
     repository: Repository, quantize: str | None, config: Any
 ) -> SafetensorsCheckpoint | None:

@@ -69,6 +69,7 @@ class SafetensorsCheckpoint:
         self._tensors = _Tensors(repository)
         self._decoder = self._prefix("embed_tokens.") or "model."
         self._head = self._prefix("lm_head.")
+        self.has_draft_layer = any(name.startswith("mtp.") for name in self._tensors)
 
         self.config = copy.deepcopy(config.get_text_config())
         vars(self.config).pop("quantization_config", None)
@@ -118,6 +119,8 @@ class SafetensorsCheckpoint:
         return min(names, key=len, default="").partition(module)[0]
 
     def _stored_name(self, name: str) -> str:
+        if name.startswith("mtp."):
+            return name
         if name.startswith("lm_head."):
             return self._head + name
         stored = self._decoder + name.removeprefix("model.")

@@ -8,7 +8,7 @@ from torch import nn
 
 from hotops._layers import UnsupportedError
 from hotops._layers.families import NAMES
-from hotops._transformers import forward, generation
+from hotops._transformers import drafting, forward, generation
 from hotops._transformers.generators import is_known_decoder, path_to_decoder
 from hotops._transformers.inspection import head_obstacle
 from hotops._transformers.provenance import names_in_method
@@ -21,6 +21,7 @@ _GENERATOR: dict[str, Callable[..., Any]] = {
     "_sample": generation.sample,
     "_beam_search": generation.beam_search,
     "_assisted_decoding": generation.assisted_decoding,
+    "_get_candidate_generator": drafting.candidate_generator,
 }
 
 

@@ -1,0 +1,51 @@
+"""Reads a checkpoint's `mtp.*` tensors, which transformers drops, for `generate(use_mtp=True)`."""
+
+from typing import Any
+
+from torch import nn
+
+from hotops._loading.assembly import loaded_weight
+from hotops._loading.hub import Repository
+from hotops._loading.routes import open_safetensors
+from hotops._packed import PackedWeight
+
+# From the names in transformers' `MtpLayer` to those in Qwen's checkpoints.
+_STORED = {
+    "enorm": "mtp.pre_fc_norm_embedding",
+    "hnorm": "mtp.pre_fc_norm_hidden",
+    "eh_proj": "mtp.fc",
+    "mtp_block": "mtp.layers.0",
+    "post_norm": "mtp.norm",
+}
+
+
+class DraftWeights:
+    """They are read on first use, so a model that never drafts spends no memory on them."""
+
+    def __init__(self, repository: Repository | None, quantize: str | None) -> None:
+        """A GGUF file has no `repository` to read them from."""
+        self._repository, self._quantize = repository, quantize
+        self._layer: nn.Module | None = None
+
+    def layer_like(self, empty: nn.Module, model: Any) -> nn.Module:
+        if self._layer is None:
+            self._layer = self._filled(empty, model)
+        return self._layer.to(model.device, model.dtype).eval()
+
+    def _filled(self, layer: nn.Module, model: Any) -> nn.Module:
+        if self._repository is None:
+            raise ValueError("use_mtp needs a safetensors checkpoint, not a GGUF file")
+        checkpoint = open_safetensors(self._repository, model.config)
+        if not checkpoint.has_draft_layer:
+            raise ValueError(f"use_mtp needs mtp.* tensors, and {checkpoint.name} has none")
+        packed = [x for x in model.parameters() if isinstance(x, PackedWeight)]
+        encodings = tuple({x.encoding for x in packed if x.int8_activations or x.fp8_activations})
+        for name, like in list(layer.named_parameters()):
+            part, _, rest = name.partition(".")
+            stored, like = f"{_STORED[part]}.{rest}", like.to(model.dtype)
+            weight = loaded_weight(
+                checkpoint, stored, like, model.device, self._quantize, encodings
+            )
+            owner, _, attribute = name.rpartition(".")
+            setattr(layer.get_submodule(owner), attribute, nn.Parameter(weight, False))
+        return layer

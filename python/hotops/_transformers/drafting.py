@@ -1,0 +1,57 @@
+"""Gives transformers' multi-token prediction the draft layer that `from_pretrained` can read."""
+
+import copy
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+# The attribute in which a model keeps its `DraftWeights`.
+DRAFT = "_hotops_draft"
+
+
+def candidate_generator(model: Any, original: Callable[..., Any], **arguments: Any) -> Any:
+    settings = arguments["generation_config"]
+    # transformers prefers these two, and finds the weights itself if the config counts the layers.
+    is_other = settings.prompt_lookup_num_tokens or settings.assistant_early_exit
+    is_theirs = is_other or getattr(model.config, "num_mtp_layers", None)
+    if is_theirs or not (getattr(settings, "use_mtp", None) and DRAFT in vars(model)):
+        return original(model, **arguments)
+
+    from transformers.cache_utils import MtpCache
+    from transformers.generation.candidate_generator import MTPCandidateGenerator
+
+    draft = _draft_model(model)
+    # Its constructor would look for the weights on disk, in every call.
+    generator = object.__new__(MTPCandidateGenerator)
+    vars(generator).update(
+        num_mtp_layers=1,
+        device=model.device,
+        mtp_model=draft,
+        mtp_cache=MtpCache(config=draft.config),
+        do_sample=settings.do_sample,
+        logits_processor=arguments["logits_processor"],
+        eos_token_id=getattr(settings, "_eos_token_tensor", None),
+        is_main_model_prefill=True,
+    )
+    return generator
+
+
+def _draft_model(model: Any) -> Any:
+    """One layer of full attention, between the model's own embedding and head."""
+    from transformers.modeling_layers import MtpModel
+
+    config, decoder = copy.deepcopy(model.config.get_text_config()), model.get_decoder()
+    config.num_mtp_layers, config.mtp_layer_types = 1, ["full_attention"]
+    attending = [layer for layer in decoder.layers if hasattr(layer, "self_attn")]
+    pattern: Any = SimpleNamespace(
+        config=config,
+        get_decoder=lambda: SimpleNamespace(layers=attending, rotary_emb=decoder.rotary_emb),
+        get_input_embeddings=model.get_input_embeddings,
+        lm_head=model.lm_head,
+    )
+    with torch.device("meta"):
+        draft = MtpModel(pattern, 1)
+    draft.layers[0] = vars(model)[DRAFT].layer_like(draft.layers[0], model)
+    return draft
