@@ -13,6 +13,7 @@ from hotops import _control
 from hotops._loading import pieces
 from loading.divergence import TEXT, divergences, logits_of
 from loading.gguf_samples import SMOLLM2
+from loading.packed_models import assert_packed_kernels_ran
 from loading.quantised_samples import CHECKPOINTS, SAMPLES, changed, needs_samples
 
 TOKENS = torch.arange(1, 30)
@@ -45,7 +46,8 @@ def assert_runs_on_packed_products(model, expected):
     wanted = expected.generate(TOKENS[None], **settings)
     with _control.trace() as launches:
         actual = model.generate(TOKENS[None].to(model.device), **settings)
-    assert {"packed_product", "decode_attention"} <= {launch.kernel for launch in launches}
+    assert "decode_attention" in {launch.kernel for launch in launches}
+    assert_packed_kernels_ran(launches, packed_weights(model).values())
     tiny_models.assert_close(torch.cat(actual.logits).cpu(), torch.cat(wanted.logits))
     hotops.unpatch(model)
     tiny_models.assert_close(logits_of(model, TOKENS), logits_of(expected, TOKENS))
@@ -61,7 +63,11 @@ def _several_pieces_for_each_weight(request, monkeypatch):
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_weights_are_what_their_quantiser_means(device, name):
     model = hotops.from_pretrained(
-        SAMPLES / name, dtype=float32, device_map=device, int8_activations=False
+        SAMPLES / name,
+        dtype=float32,
+        device_map=device,
+        int8_activations=False,
+        fp8_activations=False,
     )
     assert {x.encoding for x in packed_weights(model).values()} == set(CHECKPOINTS[name][2].split())
     meant = plain_model(SAMPLES / name / "meaning")
@@ -82,6 +88,39 @@ def test_only_integer_weights_round_activations_and_only_on_a_cpu(device, name, 
     }
     exact = logits_of(plain_model(SAMPLES / name / "meaning"), TOKENS)
     assert divergences(exact, logits_of(model, TOKENS)).median() < 1e-3
+
+
+@needs_samples
+@pytest.mark.parametrize(
+    ("name", "settings", "rounds"),
+    [
+        ("fp8", {}, True),
+        ("fp8", dict(activation_scheme=None), False),
+        ("fp8-rows", {}, True),
+        ("mxfp8", {}, False),
+        ("mixed", {}, True),
+        ("modelopt-fp8", {}, True),
+    ],
+)
+def test_fp8_weights_round_activations_if_their_scheme_does(tmp_path, name, settings, rounds):
+    folder = changed(tmp_path, name, **settings)
+    for allowed in True, False:
+        for x in packed_weights(hotops.from_pretrained(folder, fp8_activations=allowed)).values():
+            assert x.fp8_activations == (rounds and allowed and x.encoding == "e4m3")
+
+
+def test_rounding_to_fp8_leaves_the_activations(tmp_path):
+    tiny_models.build("qwen3").save_pretrained(tmp_path)
+    model = hotops.from_pretrained(tmp_path, quantize="fp8")
+    assert {x.fp8_activations for x in packed_weights(model).values()} == {False}
+
+
+@needs_samples
+def test_nan_among_the_codes_is_named(tmp_path):
+    with pytest.raises(ValueError, match=f"{DOWN}.weight: .*NaN"):
+        hotops.from_pretrained(
+            changed(tmp_path, "fp8", {f"{DOWN}.weight": lambda x: x.fill_(torch.nan)})
+        )
 
 
 @pytest.mark.parametrize("family", tiny_models.FAMILIES)

@@ -29,11 +29,13 @@ HAS_RUNNER = current_platform.device_type in releases.installed().runner_platfor
 cuda_only = pytest.mark.skipif(not ON_CUDA, reason="needs vLLM's CUDA build")
 cpu_only = pytest.mark.skipif(ON_CUDA or not HAS_LIBRARIES, reason="needs vLLM's CPU build")
 packs_weights = pytest.mark.skipif(
-    ON_CUDA or not releases.installed().packs_weights, reason="this vLLM keeps its own kernels"
+    not releases.installed().packs_weights, reason="this vLLM keeps its own kernels"
 )
 with_libraries = pytest.mark.skipif(not HAS_LIBRARIES, reason="needs vLLM's own kernels")
 
-PLAIN_ACTIVATIONS = dict(additional_config=dict(hotops_int8_activations=False))
+PLAIN_ACTIVATIONS = dict(
+    additional_config=dict(hotops_int8_activations=False, hotops_fp8_activations=False)
+)
 
 HYBRID = "qwen3_5_moe_text"
 _EXPERT_WIDTHS = {
@@ -84,7 +86,8 @@ def checkpoint(folder, family, **changes):
 
 def quantised(name):
     """One of the quantisers' samples. Other tests hold its packed weights to their meaning."""
-    model = hotops.from_pretrained(SAMPLES / name, dtype=torch.float32, int8_activations=False)
+    plain = dict(int8_activations=False, fp8_activations=False)
+    model = hotops.from_pretrained(SAMPLES / name, dtype=torch.float32, **plain)
     hotops.unpatch(model)
     return Checkpoint(str(SAMPLES / name), model)
 

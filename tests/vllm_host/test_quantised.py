@@ -1,17 +1,24 @@
 """Quantised checkpoints run on packed weights, and give what those weights give in transformers."""
 
+import json
 import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from vllm import EngineArgs
 
 import hotops
 from hotops import _control
+from hotops._bench import vllm_worker
 from hotops._loading import pieces
-from hotops._vllm import coverage
+from hotops._models.published import as_published
+from hotops._models.shapes import SHAPES, shape_config
+from hotops._vllm import coverage, packing
+from loading.packed_models import assert_packed_kernels_ran, small_shape
 from loading.quantised_samples import CHECKPOINTS, SAMPLES, changed, needs_samples
 from vllm_host.engines import (
+    ON_CUDA,
     PLAIN_ACTIVATIONS,
     Checkpoint,
     assert_all_ours,
@@ -39,22 +46,68 @@ def packed_weights(model):
 def test_each_way_of_storing_a_layer(monkeypatch, name):
     monkeypatch.setattr(pieces, "_PIECE_ELEMENTS", 20_000)
     saved = quantised(name)
-    with engine(saved, **PLAIN_ACTIVATIONS) as llm, _control.trace() as launches:
+    # A graph's replay leaves no trace.
+    with (
+        engine(saved, **PLAIN_ACTIVATIONS, enforce_eager=True) as llm,
+        _control.trace() as launches,
+    ):
         assert_all_ours(llm)
         (weights,) = llm.apply_model(packed_weights)
         outputs = generate(llm, prompts([1, 40, 5]), 4)
     assert {weight.encoding for weight in weights} == set(CHECKPOINTS[name][2].split())
-    assert "packed_product" in {launch.kernel for launch in launches}
+    assert {weight.device.type for weight in weights} == {"cuda" if ON_CUDA else "cpu"}
+    assert_packed_kernels_ran(launches, weights)
     assert_right(saved, outputs)
 
 
 @pytest.mark.parametrize("name", ["w4a16", "fp8-rows"])
-def test_only_integer_weights_round_their_inputs(name):
+def test_inputs_are_rounded_as_the_device_and_the_scheme_allow(name):
     saved = quantised(name)
     with engine(saved, dtype="bfloat16") as llm:
         (weights,) = llm.apply_model(packed_weights)
         assert_right(saved, generate(llm, prompts([1, 40]), 4), tolerance=0.15)
-    assert {weight.int8_activations for weight in weights} == {name == "w4a16"}
+    assert {weight.int8_activations for weight in weights} == {name == "w4a16" and not ON_CUDA}
+    assert {weight.fp8_activations for weight in weights} == {name == "fp8-rows"}
+
+
+def test_a_weight_is_packed_and_released_once_its_tensors_have_come(tmp_path, monkeypatch):
+    """Even if they are in two files, and the last of them is not needed to read it."""
+    folder = changed(tmp_path, "gptq", {f"{KEY}.g_idx": lambda _: torch.arange(256).int() // 128})
+    stored = load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    files = {name: f"{1 + (name == f'{KEY}.g_idx')}.safetensors" for name in stored}
+    for file in set(files.values()):
+        save_file({name: stored[name] for name in stored if files[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+
+    pack, held = packing._Loading._pack, []
+
+    def count_and_pack(self, name):
+        held.append(sum(layer() is not None for layer in self._held.values()))
+        pack(self, name)
+
+    monkeypatch.setattr(packing._Loading, "_pack", count_and_pack)
+    saved = quantised("gptq")._replace(folder=str(folder))
+    with engine(saved, **PLAIN_ACTIVATIONS) as llm:
+        assert_right(saved, generate(llm, prompts([7]), 2))
+    assert max(held) <= 5  # of 14 layers
+
+
+@pytest.mark.parametrize(
+    ("name", "encodings"),
+    [("qwen3.6-35b-a3b-nvfp4", {"e2m1", "e4m3"}), ("llama-3.1-8b-int4", {"int4"})],
+)
+def test_the_benchmarks_random_weights_are_packed(tmp_path, monkeypatch, name, encodings):
+    monkeypatch.setitem(SHAPES, name, small_shape(name))
+    as_published(shape_config(name, None)).save_pretrained(tmp_path)
+    options = dict(load_format=vllm_worker.RANDOM_WEIGHTS, dtype="bfloat16", enforce_eager=True)
+    with engine(Checkpoint(str(tmp_path), None), **options) as llm, _control.trace() as launches:
+        assert_all_ours(llm)
+        (weights,) = llm.apply_model(packed_weights)
+        (output,) = generate(llm, prompts([9]), 2)
+    assert {weight.encoding for weight in weights} == encodings
+    assert_packed_kernels_ran(launches, weights)
+    assert all(-10 < x.logprob < 0 for row in output.outputs[0].logprobs for x in row.values())
 
 
 @pytest.mark.parametrize("module", ["mlp", "linear_attn.in_proj_qkvz"])

@@ -16,12 +16,13 @@ from hotops._bench.step_times import SAMPLING
 from hotops._bench.vllm_cases import Cases
 from hotops._measuring.requests import Request
 from hotops._measuring.timing import attempt
+from hotops._vllm.coverage import RANDOM_WEIGHTS
 
 
 def run(job: dict[str, Any]) -> dict[str, Any]:
     options = job["options"] | {"worker_extension_cls": f"{vllm_worker.__spec__.name}.Inspector"}
     if job["shape"]:
-        options |= {"model": _folder_of(job["shape"]), "load_format": vllm_worker.RANDOM_WEIGHTS}
+        options |= {"model": _folder_of(job["shape"]), "load_format": RANDOM_WEIGHTS}
     start = time.perf_counter()
     llm = LLM(**options)
     result = {"start_seconds": time.perf_counter() - start}

@@ -4,30 +4,93 @@ import zlib
 from typing import Any
 
 import torch
-from vllm import envs
+from torch import Tensor
+from vllm import envs, model_inspection
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
+from hotops._measuring.random_packed import CODE_SPREADS, SPREAD, RandomPacked, random_codes
 from hotops._models.loading import embedding_spread
+from hotops._models.recipes import GROUP_SIZE, recipe_of
+from hotops._packed import PackedWeight
+from hotops._vllm.coverage import RANDOM_WEIGHTS, is_packed
 from hotops._vllm.releases import uses_second_runner
 from hotops._vllm.report import WHOLE
 
-RANDOM_WEIGHTS = "hotops_random"
+_NVFP4_GROUP_SCALE = 256
+# vLLM's parameters that have one value throughout, by the ends of their names.
+_CONSTANTS = {
+    "input_scale": 16 / 448,
+    "weight_scale_2": SPREAD / CODE_SPREADS["e2m1"] / _NVFP4_GROUP_SCALE,
+    "weight_scale": SPREAD / CODE_SPREADS["e4m3"],
+    "weight_scale_inv": SPREAD / CODE_SPREADS["e4m3"],
+    "scales": SPREAD / CODE_SPREADS["int4"],
+    "qzeros": 0x77777777,  # GPTQ stores each zero point less one.
+}
+_CACHE_SCALES = (".q_scale", ".k_scale", ".v_scale", ".prob_scale")
 
 
 class RandomLoader(DummyModelLoader):
     """vLLM's dummy weights are so small that all tokens would go to the same experts."""
 
     def load_weights(self, model: Any, model_config: Any) -> None:
+        config = get_current_vllm_config()
+        if is_packed(config):
+            _pack(model, config)
         for name, weight in model.named_parameters():
-            if "norm" in name:
-                continue  # It was built neutral.
-            spread = embedding_spread(model_config.hf_text_config) if "embed" in name else 0.02
-            generator = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
-            weight.data.normal_(std=spread, generator=generator)
+            # Norms and the cache's scales were built neutral.
+            if not ("norm" in name or name.endswith(_CACHE_SCALES) or type(weight) is PackedWeight):
+                weight.data = weight.data.contiguous()  # A placeholder has no memory yet.
+                spread = (
+                    embedding_spread(model_config.hf_text_config) if "embed" in name else SPREAD
+                )
+                _fill(name, weight.data, spread)
+
+
+def _pack(model: Any, config: Any) -> None:
+    from hotops._vllm.packing import install_packed, rounding_encodings
+
+    if (recipe := recipe_of(config.model_config.hf_text_config)) is None:
+        raise ValueError("random packed weights need one of the built-in quantised shapes")
+    weights = dict(model.named_parameters())
+    device = next(iter(weights.values())).device
+    packed = RandomPacked(device, config.model_config.dtype, rounding_encodings(config))
+    for name, like in weights.items():
+        if kind := recipe.kind_of(name):
+            install_packed(model, name, packed.like(name, kind, like))
+
+
+def _fill(name: str, weight: Tensor, spread: float) -> None:
+    """In any of the built-in shapes' formats, the weights get a spread of about `spread`."""
+    generator = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
+    constant = next((value for end, value in _CONSTANTS.items() if name.endswith(end)), None)
+    is_fp8 = weight.dtype == torch.float8_e4m3fn
+    if constant is not None:
+        weight.fill_(_NVFP4_GROUP_SCALE if is_fp8 else constant)
+    elif name.endswith("g_idx"):
+        weight.copy_(torch.arange(weight.shape[-1]) // GROUP_SIZE)
+    elif is_fp8:
+        weight.view(torch.uint8).copy_(random_codes("e4m3", weight.shape, generator))
+    elif weight.is_floating_point():
+        weight.normal_(std=spread, generator=generator)
+    else:
+        encoding, pairs = "e2m1" if weight.itemsize == 1 else "int4", weight.view(torch.uint8)
+        low, high = random_codes(encoding, (2, *pairs.shape), generator)
+        torch.add(low, high, alpha=16, out=pairs)
 
 
 register_model_loader(RANDOM_WEIGHTS)(RandomLoader)
+
+
+def _quantised_backends(model: Any) -> dict[str, str]:
+    """Older releases do not collect them."""
+    layers = getattr(model_inspection, "collect_layer_backends", lambda _: [])(model)
+    found = {}
+    for kind, part in ("linear", "quantised linear layers"), ("moe", "experts"):
+        if names := {x.backend for x in layers if x.kind == kind} - {"unquantized"}:
+            found[part] = " and ".join(sorted(names))
+    return found
 
 
 class Inspector:
@@ -43,6 +106,8 @@ class Inspector:
         for module in model.modules():
             if backend := getattr(getattr(module, "quant_method", 0), "unquantized_backend", None):
                 backends["experts"] = backend.name
+        if self.vllm_config.quant_config is not None:
+            backends |= _quantised_backends(model)
         if self.device.type == "cuda":
             compilation = self.vllm_config.compilation_config
             backends["sampler"] = "flashinfer" if envs.VLLM_USE_FLASHINFER_SAMPLER else "triton"

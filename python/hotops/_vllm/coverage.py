@@ -5,10 +5,12 @@ from typing import Any
 
 from vllm import envs
 from vllm.config import CompilationMode
-from vllm.platforms import current_platform
 
 from hotops._loading.schemes import Scheme, UnknownSchemeError, require_packable
 from hotops._vllm import releases
+
+RANDOM_WEIGHTS = "hotops_random"  # the load format of `hotops bench vllm`
+_PACKABLE_LOAD_FORMATS = ("auto", "hf", "safetensors", RANDOM_WEIGHTS)
 
 
 def model_obstacle(config: Any) -> str | None:
@@ -79,8 +81,6 @@ def scheme_of(config: Any) -> Scheme:
 
 
 def _packing_obstacle(config: Any) -> str | None:
-    if not current_platform.is_cpu():
-        return "hotops packs them only on a CPU"
     if not releases.installed().packs_weights:
         return f"hotops' loader is not tested with vLLM {releases.version()}"
     try:
@@ -91,7 +91,7 @@ def _packing_obstacle(config: Any) -> str | None:
     experts = config.model_config.is_moe and experts_obstacle(config)
     return _those_that_hold(
         {
-            f"the load format is {load_format}": load_format not in ("auto", "hf", "safetensors"),
+            f"the load format is {load_format}": load_format not in _PACKABLE_LOAD_FORMATS,
             f"the KV cache is {cache}": cache not in ("auto", "float16", "bfloat16"),
             f"a block {experts}": experts,
             "vLLM has chosen their kernels": config.quant_config and not is_packed(config),

@@ -2,14 +2,18 @@
 
 vLLM's loaders know which weight a name belongs to, but each format's tensors would need parameters
 of their own. So those tensors are held back, and a ticket goes through the loaders in their place.
+A weight is packed, and its tensors are released, as soon as all of them have come.
 """
 
 import functools
+import weakref
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from hotops._loading.assembly import INTEGER_CHECKPOINTS, gathered
 from hotops._loading.pieces import Piece, in_whole_slabs, row_ranges, take_columns, take_rows
@@ -31,6 +35,27 @@ def pack_when_loaded(model: Any, config: Any) -> None:
     model.load_weights = load_once
 
 
+def rounding_encodings(config: Any) -> tuple[str, ...]:
+    """Those whose products may round their inputs to 8 bits."""
+    options, is_cpu = config.additional_config, config.device_config.device_type == "cpu"
+    encodings = INTEGER_CHECKPOINTS if options.get("hotops_int8_activations", is_cpu) else ()
+    allows_fp8 = coverage.scheme_of(config).allows_fp8_activations
+    rounds_to_fp8 = allows_fp8 and options.get("hotops_fp8_activations", True)
+    return (*encodings, "e4m3") if rounds_to_fp8 else encodings
+
+
+def install_packed(model: nn.Module, name: str, packed: Tensor) -> None:
+    old, new = model.get_parameter(name), nn.Parameter(packed, requires_grad=False)
+    attribute = name.rpartition(".")[2]
+    for module in model.modules():  # A head may be tied to the embedding.
+        if module._parameters.get(attribute) is old:
+            setattr(module, attribute, new)
+            if attribute == "weight":
+                multiply_with_hotops(module)
+            if hasattr(module, "use_fused_embedding"):  # That kernel reads plain rows.
+                module.use_fused_embedding = False  # type: ignore[assignment]
+
+
 def _refuse_to_reload(weights: Weights) -> None:
     raise NotImplementedError(
         "hotops cannot reload packed weights; set HOTOPS_DISABLE=1 to run this model on vLLM alone"
@@ -40,8 +65,7 @@ def _refuse_to_reload(weights: Weights) -> None:
 class _HeldTensors(dict[str, Tensor]):
     """Those of one stored layer."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.ticket = torch.empty(1, 1, dtype=dtype)
+    def __init__(self) -> None:
         self.read: set[str] = set()
 
     def __getitem__(self, name: str) -> Tensor:
@@ -51,13 +75,16 @@ class _HeldTensors(dict[str, Tensor]):
 
 class _Loading:
     def __init__(self, model: nn.Module, config: Any) -> None:
-        self._model, self._dtype = model, config.model_config.dtype
+        self._model, self._model_config = model, config.model_config
         self._scheme = coverage.scheme_of(config)
-        rounds_inputs = config.additional_config.get("hotops_int8_activations", True)
-        self._int8_encodings = INTEGER_CHECKPOINTS if rounds_inputs else ()
-        self._held: dict[str, _HeldTensors] = {}  # by the stored layer's name
+        self._rounding_encodings = rounding_encodings(config)
+        self._to_come = _tensors_by_layer(config.model_config)
+        # By the stored layer's name. They last only as long as its ticket, or a share of it.
+        self._held: dict[str, weakref.ref[_HeldTensors]] = {}
         self._layers: dict[int, Layer] = {}  # by the ticket's address, which its views share
         self._shares: dict[str, dict[Hashable, tuple[Layer, Share]]] = {}  # by the weight's name
+        self._shared_out: set[str] = set()  # weights that have a share for each of their parts
+        self._packed: dict[str, Tensor] = {}
 
     def run(self, load_weights: Callable[[Weights], Any], weights: Weights) -> Any:
         names = [name for name, _ in self._model.named_parameters() if self._is_matrix(name)]
@@ -69,8 +96,13 @@ class _Loading:
             self._set_loader(name, loader)
             if name in self._shares:
                 self._pack(name)
+            if name in self._packed:  # Only now, since vLLM's loaders ask for the old parameter.
+                install_packed(self._model, name, self._packed[name])
             elif self._model.get_parameter(name).amax().isnan():
                 raise ValueError(f"the checkpoint lacks some of {name}, or has NaN in it")
+        if any(name.endswith("lm_head.weight") for name in self._packed):
+            # vLLM would compare the head with the embedding, to tie them if they are equal.
+            self._model_config.word_embeddings_untied_by_checkpoint = False
         return loaded
 
     def _owner(self, name: str) -> tuple[Any, str]:
@@ -86,16 +118,35 @@ class _Loading:
 
     def _with_tickets(self, weights: Weights) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in weights:
-            if not is_needed(name):
-                continue
-            if not is_quantised(name, tensor):
+            layer = name.rpartition(".")[0]
+            if is_needed(name) and not is_quantised(name, tensor):
                 yield name, tensor
-                continue
-            if (layer := name.rpartition(".")[0]) not in self._held:
-                held = self._held[layer] = _HeldTensors(self._dtype)
-                self._layers[held.ticket.data_ptr()] = Layer(held, layer)
-                yield f"{layer}.weight", held.ticket
-            self._held[layer][name] = tensor
+            elif is_needed(name):
+                if layer not in self._held:
+                    yield f"{layer}.weight", self._ticket(layer)
+                if (held := self._held[layer]()) is not None:
+                    held[name] = tensor
+                elif self._to_come.get(layer) == 0:  # It may have been packed without this one.
+                    raise ValueError(f"the checkpoint has {name}, which its index does not list")
+            self._to_come[layer] -= 1
+            for weight in [weight for weight in self._shared_out if self._is_complete(weight)]:
+                self._pack(weight)
+
+    def _ticket(self, layer: str) -> Tensor:
+        """vLLM drops those of other ranks' layers, whose tensors would keep their files mapped."""
+        ticket, held = (
+            torch.empty(1, 1, dtype=self._model_config.dtype, device="cpu"),
+            _HeldTensors(),
+        )
+        self._held[layer] = weakref.ref(held)
+        self._layers[ticket.data_ptr()] = Layer(held, layer)
+        weakref.finalize(ticket.untyped_storage(), self._layers.pop, ticket.data_ptr())
+        return ticket
+
+    def _is_complete(self, name: str) -> bool:
+        """A layer that the index does not list has a negative count, and waits for the end."""
+        layers = reversed(self._shares[name].values())  # The last is the likeliest to lack some.
+        return all(self._to_come.get(layer.name) == 0 for layer, _ in layers)
 
     def _load(
         self,
@@ -119,10 +170,13 @@ class _Loading:
         shares = find_shares(owner, *arguments, **options)
         for part, share in shares.items():
             self._shares.setdefault(name, {})[part] = layer, share
+        if shares and len(self._shares[name]) == len(parts_of(owner, attribute)):
+            self._shared_out.add(name)
         return bool(shares)
 
     def _pack(self, name: str) -> None:
-        (owner, attribute), shares = self._owner(name), self._shares[name]
+        (owner, attribute), shares = self._owner(name), self._shares.pop(name)
+        self._shared_out.discard(name)
         old, parts = getattr(owner, attribute), parts_of(owner, attribute)
         if missing := [part for part in parts if part not in shares]:
             layer, _ = next(iter(shares.values()))
@@ -131,22 +185,23 @@ class _Loading:
             )
         pieces = (piece for part in parts for piece in self._pieces(*shares[part]))
         slabs = in_whole_slabs(name, _padded(pieces, old.shape[:-1].numel()), old.shape[-2])
-        packed = gathered(name, slabs, old, old.device, self._int8_encodings)
-        new = nn.Parameter(packed, requires_grad=False)
-        for module in self._model.modules():  # A head may be tied to the embedding.
-            if module._parameters.get(attribute) is old:
-                setattr(module, attribute, new)
-                if attribute == "weight":
-                    multiply_with_hotops(module)
+        self._packed[name] = gathered(name, slabs, old, old.device, self._rounding_encodings)
 
     def _pieces(self, layer: Layer, share: Share) -> Iterator[Piece]:
         read = self._scheme.read(layer, *share.shape)
-        held = self._held[layer.name]
+        held: Any = layer.tensors
         for name in sorted(held.keys() - held.read):
             raise ValueError(f"the checkpoint has {name}, which hotops does not know")
         for some in row_ranges(len(share.rows), share.shape[1]):
             rows = share.rows[some]
             yield take_columns(layer.name, read(slice(rows.start, rows.stop)), share.columns)
+
+
+def _tensors_by_layer(model_config: Any) -> Counter[str]:
+    """A layer may be split between files, and only the index tells. One file has no index."""
+    file = "model.safetensors.index.json"
+    index = get_hf_file_to_dict(file, model_config.model, model_config.revision) or {}
+    return Counter(name.rpartition(".")[0] for name in index.get("weight_map", ()))
 
 
 def _padded(pieces: Iterable[Piece], rows: int) -> Iterator[Piece]:
@@ -155,4 +210,4 @@ def _padded(pieces: Iterable[Piece], rows: int) -> Iterator[Piece]:
         rows -= piece.shape[0]
         yield piece
     if rows:
-        yield take_rows(piece, torch.zeros(rows, dtype=torch.int64))
+        yield take_rows(piece, torch.zeros(rows, dtype=torch.int64, device="cpu"))
