@@ -11,6 +11,7 @@ from harness.quantised import random_weight
 from hotops._bench import cases
 from hotops._bench.ceilings import Ceilings
 from hotops._bench.costs import Cost, cost_of_call
+from hotops._bench.ops import bench_case
 from hotops._bench.peers import torch_ops
 from hotops._measuring import workloads
 from hotops._measuring.requests import Request
@@ -78,6 +79,23 @@ def test_packed_weights_cost_their_bytes_and_may_multiply_faster():
     flops = 2 * 3 * plain.numel()
     assert cost == Cost(x.nbytes + plain.nbytes + 16 * 4 * 18, 3 * 64, 2 * flops, int8_flops=flops)
     assert Ceilings(1e9, 1e9, 1, int8_tops=4).limit_us(cost) == 1.25 * flops / 1e6
+
+
+def test_fp8_products_may_multiply_faster():
+    cost_in_fp8 = cost("linear", 3, 128, 16, "block fp8")
+    assert cost_in_fp8.fp8_flops == cost_in_fp8.flops == 2 * 3 * 128 * 16
+    assert Ceilings(1e9, 1e9, 1, fp8_tflops=2).limit_us(cost_in_fp8) == cost_in_fp8.flops / 2e6
+    experts = cost("fused_moe", 1, Experts(8, 128, 2, 128), "even", "nvfp4")
+    assert (experts.fp8_flops, experts.experts) == (0, 2)
+    assert 4.5 < 8 * experts.read / (2 * 3 * 128 * 128) < 5
+
+
+def test_a_packed_row_skips_the_peers_that_lack_it(device, monkeypatch):
+    monkeypatch.setitem(cases.ROTATED_BYTES, device, 10_000)
+    case = cases.linear(2, 128, 64)._replace(kind="int4")
+    row = bench_case(case, torch.device(device), torch.bfloat16, Ceilings(1, 1, 1), ["torch"])
+    assert (row["name"], row["peers"]) == ("linear packed int4 2 x 128 to 64", {})
+    assert row["us"] > 0
 
 
 def test_a_window_spares_keys():

@@ -24,6 +24,7 @@ from hotops._measuring.sizes import (
 )
 from hotops._measuring.timing import Call
 from hotops._measuring.workloads import Experts, Inputs, Random, Routing
+from hotops._models.recipes import Kind
 
 # Inputs rotate through this much memory, so that none is still in a cache when its turn comes.
 ROTATED_BYTES = {"cuda": 400_000_000, "cpu": 100_000_000}
@@ -38,6 +39,7 @@ class Case(NamedTuple):
     workload: Callable[..., Inputs]
     label: str
     sizes: tuple[Any, ...]
+    kind: Kind | None = None  # of its packed weights
 
     @property
     def op(self) -> str:
@@ -45,7 +47,14 @@ class Case(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"{self.op} {self.label}"
+        return (
+            f"{self.op} packed {self.kind} {self.label}" if self.kind else f"{self.op} {self.label}"
+        )
+
+    @property
+    def peers_op(self) -> str:
+        """A peer that has no kernels for quantised weights has no function of this name."""
+        return f"packed_{self.op}" if self.kind else self.op
 
     @property
     def is_elementwise(self) -> bool:
@@ -59,7 +68,8 @@ class Case(NamedTuple):
     def inputs(self, device: str | torch.device, dtype: torch.dtype) -> list[Arguments]:
         """The op's keyword arguments for each call of a pass."""
         device = torch.device(device)
-        inputs = self.workload(Random(device, dtype), *self.sizes)
+        options = {"kind": self.kind} if self.kind else {}
+        inputs = self.workload(Random(device, dtype), *self.sizes, **options)
         first = next(inputs)
         if not self.rotates:
             return [first]
@@ -152,6 +162,16 @@ def _gpu_cases() -> Iterator[Case]:
         yield from (prefill_attention(heads, sequences, length) for heads in HEADS)
     yield from (moe("prefill", 8192, QWEN_EXPERTS, routing) for routing in get_args(Routing))
     yield from (moe("prefill", 8192, MIXTRAL_EXPERTS), delta_rule(1, 8192), delta_rule(8, 1024))
+    yield from _packed_cases()
+
+
+def _packed_cases() -> Iterator[Case]:
+    phases = {1: "decode", 16: "decode", 64: "decode", 8192: "prefill"}
+    sizes: dict[Kind, tuple[int, int]] = {"block fp8": (2048, 12288), "int4": (4096, 28672)}
+    for kind, size in sizes.items():
+        yield from (linear(n, *size)._replace(phase=phases[n], kind=kind) for n in phases)
+    for kind in "block fp8", "nvfp4":
+        yield from (moe(phases[n], n, QWEN_EXPERTS)._replace(kind=kind) for n in phases)
 
 
 def _cpu_cases() -> Iterator[Case]:

@@ -27,9 +27,11 @@ class Ceilings:
     matmul_tflops: float
     tensor_core_read_gbps: float | None = None  # where the tier in use cannot read that way
     int8_tops: float | None = None  # on a CPU
+    fp8_tflops: float | None = None  # where the tier in use multiplies in FP8
 
     def limit_us(self, cost: Cost) -> float:
-        floats = (cost.flops - cost.int8_flops) / self.matmul_tflops
+        floats = (cost.flops - cost.int8_flops - cost.fp8_flops) / self.matmul_tflops
+        floats += cost.fp8_flops / (self.fp8_tflops or self.matmul_tflops)
         integers = cost.int8_flops / (self.int8_tops or self.matmul_tflops)
         return max(cost.moved / self.read_gbps / 1e3, (floats + integers) / 1e6)
 
@@ -40,10 +42,11 @@ def measure_ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
     read, tensor_core_read = _read_gbps(size, device)
     copy, matmul = size / copy_us(size, device) / 1e3, _matmul_tflops(device, dtype)
     # On a few SMs, the tensor cores' copy engines read far faster than plain loads can.
-    if _control.hardware(device).get("tier") == "portable":
+    if (tier := _control.hardware(device).get("tier")) == "portable":
         return Ceilings(read, copy, matmul, tensor_core_read)
     int8 = _int8_tops(device) if device.type == "cpu" else None
-    return Ceilings(max(read, tensor_core_read), copy, matmul, int8_tops=int8)
+    fp8 = _fp8_tflops(device) if tier == "sm90" else None
+    return Ceilings(max(read, tensor_core_read), copy, matmul, int8_tops=int8, fp8_tflops=fp8)
 
 
 def _read_gbps(size: int, device: torch.device) -> tuple[float, float]:
@@ -90,6 +93,13 @@ def _matmul_tflops(device: torch.device, dtype: torch.dtype) -> float:
     if device.type == "cpu":
         products += [partial(linear, x, y) for x, y in operands]
     return 2 * side**3 / _least_us(products, device) / 1e6
+
+
+def _fp8_tflops(device: torch.device) -> float:
+    side, one = _matmul_side(device), torch.ones((), device=device)
+    x, y = torch.randn(2, side, side, device=device, dtype=torch.bfloat16).to(torch.float8_e4m3fn)
+    product = partial(torch._scaled_mm, x, y.T, one, one, out_dtype=torch.bfloat16)
+    return 2 * side**3 / _least_us([partial(product, use_fast_accum=True)], device) / 1e6
 
 
 def _int8_tops(device: torch.device) -> float:

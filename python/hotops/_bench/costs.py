@@ -23,6 +23,7 @@ class Cost(NamedTuple):
     flops: int = 0
     experts: int = 0  # how many distinct ones are read
     int8_flops: int = 0  # the part of `flops` that takes integer dot products
+    fp8_flops: int = 0  # the part that may take FP8 tensor cores
 
     @property
     def moved(self) -> int:
@@ -50,6 +51,7 @@ def cost_of(op: str, arguments: Arguments) -> Cost:
         more.flops,
         more.experts,
         more.int8_flops,
+        more.fp8_flops,
     )
 
 
@@ -61,12 +63,14 @@ def _bytes(value: object) -> int:
 
 def _products(*rows_by_weight: tuple[int, Tensor]) -> Cost:
     """Each row meets one matrix of its weight."""
-    flops = int8_flops = 0
+    flops = int8_flops = fp8_flops = 0
     for rows, weight in rows_by_weight:
         own = 2 * rows * weight.shape[-2:].numel()
         flops += own
-        int8_flops += own if isinstance(weight, PackedWeight) and weight.int8_activations else 0
-    return Cost(flops=flops, int8_flops=int8_flops)
+        if isinstance(weight, PackedWeight):
+            int8_flops += own * weight.int8_activations
+            fp8_flops += own * weight.fp8_activations
+    return Cost(flops=flops, int8_flops=int8_flops, fp8_flops=fp8_flops)
 
 
 def _linear(arguments: Arguments) -> Cost:

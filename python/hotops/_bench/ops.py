@@ -41,7 +41,7 @@ def bench_case(
 
     row |= attempt(partial(_time_ours, calls, device))
     for name in peer_names:
-        if adapter := peers.adapter(name, case.op):
+        if adapter := peers.adapter(name, case.peers_op):
             row["peers"][name] = attempt(partial(_time_peer, adapter, inputs, device))
     return row
 

@@ -93,10 +93,11 @@ def print_heading(report: dict[str, Any]) -> None:
     ceilings = report["ceilings"]
     part = f", {report['sms']} SMs" if report["sms"] else ""
     int8 = f", or at {figure(ceilings['int8_tops'])} in int8" if ceilings.get("int8_tops") else ""
+    fp8 = f", or at {figure(ceilings['fp8_tflops'])} in FP8" if ceilings.get("fp8_tflops") else ""
     print(
         f"{report['device']}{part}, {report['dtype']}: reads {figure(ceilings['read_gbps'])} GB/s, "
         f"copies {figure(ceilings['copy_gbps'])} GB/s, "
-        f"multiplies at {figure(ceilings['matmul_tflops'])} TFLOP/s{int8}"
+        f"multiplies at {figure(ceilings['matmul_tflops'])} TFLOP/s{int8}{fp8}"
     )
     if faster := ceilings["tensor_core_read_gbps"]:
         print(f"Those are the portable tier's plain loads; cuBLAS reads {figure(faster)} GB/s.")

@@ -6,6 +6,9 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from hotops._measuring.random_packed import RandomPacked
+from hotops._models.recipes import Kind
+
 Inputs = Iterator[dict[str, Any]]
 Routing = Literal["even", "skewed", "half empty"]
 
@@ -37,12 +40,15 @@ class Random:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
         self._generator = torch.Generator(device).manual_seed(0)
+        self.packed = RandomPacked(device, dtype)
 
     def normal(self, *shape: int, std: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
         empty = torch.empty(shape, device=self.device, dtype=dtype or self.dtype)
         return empty.normal_(std=std, generator=self._generator)
 
-    def weight(self, *shape: int) -> Tensor:
+    def weight(self, *shape: int, kind: Kind | None = None) -> Tensor:
+        if kind:
+            return self.packed.weight(kind, *shape)
         return self.normal(*shape, std=shape[-1] ** -0.5)
 
     def shuffled(self, count: int) -> Tensor:
@@ -81,9 +87,9 @@ def rotary_embedding(random: Random, tokens: int, heads: Heads) -> Inputs:
         yield shared | {"query": query, "key": random.normal(tokens, heads.kv * heads.size)}
 
 
-def linear(random: Random, rows: int, inner: int, columns: int) -> Inputs:
+def linear(random: Random, rows: int, inner: int, columns: int, kind: Kind | None = None) -> Inputs:
     while True:
-        yield {"x": random.normal(rows, inner), "weight": random.weight(columns, inner)}
+        yield {"x": random.normal(rows, inner), "weight": random.weight(columns, inner, kind=kind)}
 
 
 def _attention(random: Random, heads: Heads, sequences: int, length: int, new: int) -> Inputs:
@@ -112,12 +118,18 @@ def flash_attn_with_block_tables(
         yield arguments | shared
 
 
-def fused_moe(random: Random, tokens: int, experts: Experts, routing: Routing = "even") -> Inputs:
+def fused_moe(
+    random: Random,
+    tokens: int,
+    experts: Experts,
+    routing: Routing = "even",
+    kind: Kind | None = None,
+) -> Inputs:
     """The weights stay, and the routing rotates."""
     count, width, topk, hidden = experts
     shared = {
-        "w13": random.weight(count, 2 * width, hidden),
-        "w2": random.weight(count, hidden, width),
+        "w13": random.weight(count, 2 * width, hidden, kind=kind),
+        "w2": random.weight(count, hidden, width, kind=kind),
         "topk": topk,
     }
     while True:

@@ -20,7 +20,6 @@ from hotops._layers import (
 )
 from hotops._layers.families import NAMES
 from hotops._loading.assembly import set_weight
-from hotops._measuring.random_packed import RandomPacked
 from hotops._measuring.requests import Request
 from hotops._measuring.workloads import PAGE_SIZE, Random, sample
 from hotops._models.loading import loading, weight_bytes_under
@@ -123,13 +122,12 @@ class Excerpt:
 
 
 def _fill(model: Any, recipe: Recipe | None, random: Random) -> None:
-    packed = RandomPacked(random.device, random.dtype)
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             module._buffers[name] = torch.empty_like(buffer, device=random.device)
     for name, like in list(model.named_parameters()):
         if kind := recipe and recipe.kind_of(name):
-            set_weight(model, name, packed.like(name, kind, like))
+            set_weight(model, name, random.packed.like(name, kind, like))
         else:
             set_weight(
                 model, name, (random.weight if like.dim() > 1 else random.normal)(*like.shape)

@@ -1,7 +1,8 @@
 """Other libraries' versions of the ops.
 
 A peer's module has a function for each op that it offers. That takes the op's keyword arguments,
-does what may be done ahead of time, and returns the call to time.
+does what may be done ahead of time, and returns the call to time. For packed weights, its name
+starts with `packed_`, and it makes random weights of the same shape in the peer's own layout.
 """
 
 from collections.abc import Callable
