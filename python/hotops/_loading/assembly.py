@@ -32,6 +32,7 @@ class Checkpoint(Protocol):
     config: Any  # of the decoder
     is_quantised: bool
     int8_encodings: tuple[str, ...]  # those whose products may round their inputs
+    allows_fp8_activations: bool
 
     def usual_dtype(self, device: torch.device) -> torch.dtype: ...
 
@@ -53,21 +54,31 @@ def assemble(
     dtype: torch.dtype,
     attention: str | None,
     quantize: str | None,
-    int8_activations: bool,
+    encodings: tuple[str, ...],
 ) -> Any:
-    model = _empty_model(checkpoint.config, device, dtype, attention)
-    encodings = checkpoint.int8_encodings if int8_activations else ()
+    """Products of `encodings` may round their inputs."""
+    model = empty_model(checkpoint.config, device, dtype, attention)
     for name, like in logging.tqdm(list(model.named_parameters()), desc="Loading weights"):
-        pieces = checkpoint.read(name, like.shape)
-        if quantize and _is_projection(name):
-            pieces = _rounded(pieces, like.shape, quantize)
-        is_float32 = name.endswith(_IN_FLOAT32)
-        weight = gathered(name, pieces, like.float() if is_float32 else like, device, encodings)
-        _set_weight(model, name, weight)
+        set_weight(model, name, loaded_weight(checkpoint, name, like, device, quantize, encodings))
     checkpoint.finish()
     model.name_or_path = model.config.name_or_path = checkpoint.name
     model.generation_config = checkpoint.generation_config() or model.generation_config
-    return _with_packed_weights(model)
+    return with_packed_weights(model)
+
+
+def loaded_weight(
+    checkpoint: Checkpoint,
+    name: str,
+    like: Tensor,
+    device: torch.device,
+    quantize: str | None,
+    encodings: tuple[str, ...],
+) -> Tensor:
+    pieces = checkpoint.read(name, like.shape)
+    if quantize and _is_projection(name):
+        pieces = _rounded(pieces, like.shape, quantize)
+    is_float32 = name.endswith(_IN_FLOAT32)
+    return gathered(name, pieces, like.float() if is_float32 else like, device, encodings)
 
 
 def quantize_in_place(model: Any, choice: str) -> Any:
@@ -76,12 +87,12 @@ def quantize_in_place(model: Any, choice: str) -> Any:
     for name in filter(_is_projection, [name for name, _ in model.named_parameters()]):
         plain = model.get_parameter(name).detach()
         pieces = _rounded([plain], plain.shape, choice)
-        _set_weight(model, name, gathered(name, pieces, plain, plain.device, encodings))
+        set_weight(model, name, gathered(name, pieces, plain, plain.device, encodings))
     model.set_experts_implementation("eager")
-    return _with_packed_weights(model.requires_grad_(False))
+    return with_packed_weights(model.requires_grad_(False))
 
 
-def _empty_model(
+def empty_model(
     config: Any, device: torch.device, dtype: torch.dtype, attention: str | None
 ) -> Any:
     """Its parameters are on the meta device, and its buffers are real."""
@@ -118,14 +129,14 @@ def gathered(
     pieces: Iterator[Piece],
     like: Tensor,
     device: torch.device,
-    int8_encodings: tuple[str, ...],
+    rounding_encodings: tuple[str, ...],
 ) -> Tensor:
     first = next(pieces)
     if isinstance(first, Tensor) and first.numel() == like.numel():
         return first.to(device, like.dtype).reshape(like.shape).contiguous()
 
     if isinstance(first, Quantised):
-        format = first.format(first.encoding in int8_encodings)._replace(rows=like.shape[-2])
+        format = first.format(first.encoding in rounding_encodings)._replace(rows=like.shape[-2])
         out = torch.empty(*like.shape[:-2], format.nbytes, dtype=torch.uint8, device="cpu")
     else:
         out = torch.empty_like(like, device="cpu")
@@ -134,7 +145,10 @@ def gathered(
         require_alike(name, first, piece)
         if isinstance(piece, Quantised):
             own = format._replace(rows=len(piece.codes))
-            piece.pack_into(rest[: own.nbytes], own)
+            try:
+                piece.pack_into(rest[: own.nbytes], own)
+            except ValueError as error:
+                raise ValueError(f"{name}: {error}") from None
             rest = rest[own.nbytes :]
         else:
             rest[: piece.numel()].view_as(piece).copy_(piece)
@@ -144,7 +158,7 @@ def gathered(
     return PackedWeight(out, format, like.dtype) if isinstance(first, Quantised) else out
 
 
-def _set_weight(model: Any, name: str, weight: Tensor) -> None:
+def set_weight(model: Any, name: str, weight: Tensor) -> None:
     """Also wherever the old one was tied."""
     owner, _, attribute = name.rpartition(".")
     module = model.get_submodule(owner)
@@ -154,7 +168,7 @@ def _set_weight(model: Any, name: str, weight: Tensor) -> None:
         model.lm_head.weight = new
 
 
-def _with_packed_weights(model: Any) -> Any:
+def with_packed_weights(model: Any) -> Any:
     if any(isinstance(weight, PackedWeight) for weight in model.parameters()):
         model.__class__ = _packed_class(model.__class__)
     return model

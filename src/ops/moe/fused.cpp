@@ -129,11 +129,12 @@ void run_sorted(Call& call, const Mixture& m) {
 FewTokenArguments few_token_arguments(Call& call, const Mixture& m, const ExpertsShape& shape) {
   const SharedExpert& shared = m.experts.shared;
   const Tensor& w13 = m.experts.w13;
+  const Tensor up = is_packed(w13) ? Tensor{} : w13.slice(1, m.width(), m.width());
   return {m.out,
           m.x,
           m.residual,
           {w13, shared.gate_proj, m.count()},
-          {w13.slice(1, m.width(), m.width()), shared.up_proj, m.count()},
+          {up, shared.up_proj, m.count()},
           {m.experts.w2, shared.down_proj, m.count()},
           shared.logits,
           m.router,
