@@ -106,10 +106,10 @@ def test_a_chosen_attention_back_end_keeps_only_the_attention(llama):
 
 
 @cuda_only
-def test_a_cache_in_fp8_keeps_only_the_attention(tmp_path):
+def test_a_cache_in_e5m2_keeps_only_the_attention(tmp_path):
     saved = checkpoint(tmp_path, "qwen3", head_dim=64)
-    report, ops = run(saved, 0.5, kv_cache_dtype="fp8", dtype="bfloat16", enforce_eager=False)
-    assert [*report.modules_left.values()] == ["has a KV cache in fp8"] * 2
+    report, ops = run(saved, 0.5, kv_cache_dtype="fp8_e5m2", dtype="bfloat16", enforce_eager=False)
+    assert [*report.modules_left.values()] == ["has a KV cache in fp8_e5m2"] * 2
     assert "fused_linear" in ops
 
 

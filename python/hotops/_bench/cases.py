@@ -113,6 +113,10 @@ def prefill_attention(heads: str, sequences: int, length: int) -> Case:
     return Case("prefill", workloads.flash_attn_with_block_tables, label, sizes)
 
 
+def with_fp8_cache(attention: Case) -> Case:
+    return attention._replace(label=f"FP8 cache, {attention.label}", sizes=(*attention.sizes, True))
+
+
 def moe(phase: str, tokens: int, experts: Experts, routing: Routing = "even") -> Case:
     label = f"batch {tokens}, {experts.number} experts"
     label += "" if routing == "even" else f", {routing}"
@@ -144,12 +148,15 @@ def _gpu_cases() -> Iterator[Case]:
         yield decode_attention("A", sequences, length)
     for sequences, length in (1, 32768), (16, 4096), (128, 4096):
         yield decode_attention("B", sequences, length)
+        yield with_fp8_cache(decode_attention("B", sequences, length))
+    yield with_fp8_cache(decode_attention("A", 16, 4096))
     yield from (moe("decode", tokens, QWEN_EXPERTS) for tokens in (1, 16, 64, 256))
     for inner, columns in (2048, 12352), (4096, 2048):
         yield from (linear(rows, inner, columns) for rows in (1, 16, 64))
     yield from (delta_net(1), delta_net(64), sample(1), sample(64))
     for sequences, length in (1, 8192), (8, 1024):
         yield from (prefill_attention(heads, sequences, length) for heads in HEADS)
+    yield with_fp8_cache(prefill_attention("B", 1, 8192))
     yield from (moe("prefill", 8192, QWEN_EXPERTS, routing) for routing in get_args(Routing))
     yield from (moe("prefill", 8192, MIXTRAL_EXPERTS), delta_rule(1, 8192), delta_rule(8, 1024))
 
@@ -157,8 +164,10 @@ def _gpu_cases() -> Iterator[Case]:
 def _cpu_cases() -> Iterator[Case]:
     yield from _elementwise(512)
     yield from (decode_attention("A", 1, 1024), decode_attention("B", 4, 1024))
+    yield with_fp8_cache(decode_attention("B", 4, 1024))
     yield from (moe("decode", tokens, SMALL_EXPERTS) for tokens in (1, 16))
     yield from (linear(rows, 4096, 2048) for rows in (1, 16))
     yield from (delta_net(1), delta_net(8), sample(1))
     yield from (prefill_attention(heads, 1, 256) for heads in HEADS)
+    yield with_fp8_cache(prefill_attention("B", 1, 256))
     yield from (moe("prefill", 256, SMALL_EXPERTS), delta_rule(1, 256))

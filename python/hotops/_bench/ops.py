@@ -32,6 +32,8 @@ def bench_case(
     except torch.OutOfMemoryError:
         return row | {"error": "its inputs do not fit in memory", "limit_us": None}
     calls = [case.bind(arguments) for arguments in inputs]
+    if "key_cache" in inputs[0] and inputs[0]["key_cache"].dtype != dtype:
+        peer_names = ()  # Their adapters take no FP8 cache.
     cost = cost_of_call(calls[0])
     row |= {"inputs": len(inputs), "cost": cost._asdict(), "limit_us": None}
     if case.rotates and case.is_elementwise:

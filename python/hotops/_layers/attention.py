@@ -74,7 +74,7 @@ class Attention(NamedTuple):
     ) -> None:
         slots = cache.key_slots, cache.value_slots, cache.pages.slot_mapping
         if self.rope is None:
-            reshape_and_cache(key, value, *slots)
+            reshape_and_cache(key, value, *slots, k_scale=cache.k_scale, v_scale=cache.v_scale)
             return
         query_norm, eps, offset = self.query_norm or (None, 0.0, 0.0)
         rope_and_cache(
@@ -88,6 +88,8 @@ class Attention(NamedTuple):
             key_norm=self.key_norm,
             eps=eps,
             weight_offset=offset,
+            k_scale=cache.k_scale,
+            v_scale=cache.v_scale,
         )
 
     def _split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
@@ -112,6 +114,8 @@ class Attention(NamedTuple):
                 softcap=self.softcap,
                 gate=gate,
                 out=out,
+                k_scale=cache.k_scale,
+                v_scale=cache.v_scale,
             )
         else:
             flash_attn_with_block_tables(
@@ -124,5 +128,7 @@ class Attention(NamedTuple):
                 softcap=self.softcap,
                 gate=gate,
                 out=out,
+                k_scale=cache.k_scale,
+                v_scale=cache.v_scale,
             )
         return out

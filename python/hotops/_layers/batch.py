@@ -50,6 +50,8 @@ class PagedCache(NamedTuple):
     key_slots: Tensor  # written through `pages.slot_mapping`
     value_slots: Tensor
     pages: Pages
+    k_scale: float = 1.0  # of an FP8 cache
+    v_scale: float = 1.0
 
 
 class RecurrentState(NamedTuple):

@@ -86,29 +86,34 @@ def linear(random: Random, rows: int, inner: int, columns: int) -> Inputs:
         yield {"x": random.normal(rows, inner), "weight": random.weight(columns, inner)}
 
 
-def _attention(random: Random, heads: Heads, sequences: int, length: int, new: int) -> Inputs:
+def _attention(
+    random: Random, heads: Heads, sequences: int, length: int, new: int, fp8: bool
+) -> Inputs:
+    cache_dtype = torch.float8_e4m3fn if fp8 else random.dtype
     pages = sequences * -(-length // PAGE_SIZE)
     block_tables = random.shuffled(pages).view(sequences, -1)
     seq_lens = block_tables.new_full([sequences], length)
     while True:
         yield {
             "query": random.normal(sequences * new, heads.query, heads.size),
-            "key_cache": random.normal(pages, PAGE_SIZE, heads.kv, heads.size),
-            "value_cache": random.normal(pages, PAGE_SIZE, heads.kv, heads.size),
+            "key_cache": random.normal(pages, PAGE_SIZE, heads.kv, heads.size).to(cache_dtype),
+            "value_cache": random.normal(pages, PAGE_SIZE, heads.kv, heads.size).to(cache_dtype),
             "block_tables": block_tables,
             "seq_lens": seq_lens,
         }
 
 
-def paged_attention(random: Random, heads: Heads, sequences: int, length: int) -> Inputs:
-    return _attention(random, heads, sequences, length, 1)
+def paged_attention(
+    random: Random, heads: Heads, sequences: int, length: int, fp8: bool = False
+) -> Inputs:
+    return _attention(random, heads, sequences, length, 1, fp8)
 
 
 def flash_attn_with_block_tables(
-    random: Random, heads: Heads, sequences: int, length: int
+    random: Random, heads: Heads, sequences: int, length: int, fp8: bool = False
 ) -> Inputs:
     shared = {"cu_seqlens_q": random.starts(sequences, length), "max_seqlen_q": length}
-    for arguments in _attention(random, heads, sequences, length, length):
+    for arguments in _attention(random, heads, sequences, length, length, fp8):
         yield arguments | shared
 
 

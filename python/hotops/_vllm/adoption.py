@@ -7,12 +7,11 @@ from vllm.config import CUDAGraphMode
 from vllm.distributed import get_pp_group
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-from hotops import _control
 from hotops._layers import UnsupportedError
 from hotops._layers.families import FAMILIES
 from hotops._layers.reading import is_decoder
 from hotops._vllm.conventions import convention_of
-from hotops._vllm.coverage import model_obstacle
+from hotops._vllm.coverage import device_obstacle, model_obstacle
 from hotops._vllm.forward import FusedForward
 from hotops._vllm.keepers import install_keepers
 from hotops._vllm.reading import VllmReader, layers_of
@@ -46,7 +45,7 @@ def adopt(model: nn.Module, config: Any) -> Report:
 
 def _adopt_decoder(model: nn.Module, config: Any) -> Report:
     """Raises before it has changed anything."""
-    if reason := model_obstacle(config) or _device_obstacle(config):
+    if reason := model_obstacle(config) or device_obstacle(config):
         raise UnsupportedError(reason)
     found = [module for module in model.modules() if is_decoder(module)]
     if len(found) != 1:
@@ -68,14 +67,6 @@ def _adopt_decoder(model: nn.Module, config: Any) -> Report:
     forward.keepers = install_keepers(decoder, layers_of(module), config)
     replaced = {BLOCKS[kind]: count for kind, count in blocks.items()}
     return Report(replaced, modules_left=left, has_all_mixers=None not in forward.keepers)
-
-
-def _device_obstacle(config: Any) -> str | None:
-    try:
-        _control.hardware(config.device_config.device)
-    except RuntimeError as error:
-        return str(error)
-    return None
 
 
 def _adopt_head(model: nn.Module, config: Any) -> str | None:

@@ -21,6 +21,7 @@ from hotops._layers import Pages
 from hotops._ops.attention import flash_attn_with_block_tables
 from hotops._ops.cache import reshape_and_cache
 from hotops._vllm import releases
+from hotops._vllm.coverage import FP8_CACHES
 
 NULL_BLOCK = 0  # vLLM gives it to the rows that pad a batch
 
@@ -88,8 +89,17 @@ class _StateMetadataBuilder(MetadataBuilder):
 
 def keys_and_values(cache: Tensor) -> tuple[Tensor, Tensor]:
     """Views of `[blocks, heads, block_size, 2 * D]`, in the ops' order of axes."""
+    if cache.dtype == torch.uint8:  # That is how vLLM stores FP8.
+        cache = cache.view(torch.float8_e4m3fn)
     keys, values = cache.transpose(1, 2).chunk(2, dim=-1)
     return keys, values
+
+
+def cache_scales(layer: Any) -> tuple[float, float]:
+    """Of keys and of values. A layer may hold its checkpoint's even with a 16-bit cache."""
+    if layer.kv_cache_dtype not in FP8_CACHES:
+        return 1.0, 1.0
+    return layer._k_scale_float, layer._v_scale_float
 
 
 class PagedAttention(AttentionImpl):
@@ -109,7 +119,7 @@ class PagedAttention(AttentionImpl):
         kv_sharing_target_layer_name: str | None = None,
         sinks: Tensor | None = None,
     ) -> None:
-        if attn_type != "decoder" or kv_cache_dtype != "auto":
+        if attn_type != "decoder" or kv_cache_dtype not in PagedBackend.supported_kv_cache_dtypes:
             raise NotImplementedError(
                 f"hotops has no {attn_type} attention over a cache of dtype {kv_cache_dtype}"
             )
@@ -138,8 +148,10 @@ class PagedAttention(AttentionImpl):
             return output.zero_()
         (slots, block_tables, seq_lens), cu_seqlens, max_seqlen, *_rest = attn_metadata
         caches = keys_and_values(kv_cache)
+        k_scale, v_scale = cache_scales(layer)
         if self._owns_cache:
-            reshape_and_cache(key[: len(slots)], value[: len(slots)], *caches, slots)
+            new = key[: len(slots)], value[: len(slots)]
+            reshape_and_cache(*new, *caches, slots, k_scale=k_scale, v_scale=v_scale)
         flash_attn_with_block_tables(
             query,
             *caches,
@@ -150,6 +162,8 @@ class PagedAttention(AttentionImpl):
             scale=self.scale,
             softcap=self.logits_soft_cap,
             out=output,
+            k_scale=k_scale,
+            v_scale=v_scale,
             **self._options,
         )
         return output
@@ -158,7 +172,7 @@ class PagedAttention(AttentionImpl):
 @_inheriting_no_capability
 class PagedBackend(AttentionBackend):
     supported_dtypes = (torch.bfloat16, torch.float16, torch.float32)
-    supported_kv_cache_dtypes = ("auto",)
+    supported_kv_cache_dtypes = ("auto", *FP8_CACHES)
 
     @staticmethod
     def get_name() -> str:

@@ -7,8 +7,11 @@ from vllm import envs
 from vllm.config import CompilationMode
 from vllm.platforms import current_platform
 
+from hotops import _control
 from hotops._loading.schemes import Scheme, UnknownSchemeError, require_packable
 from hotops._vllm import releases
+
+FP8_CACHES = ("fp8", "fp8_e4m3")  # vLLM's names for e4m3
 
 
 def model_obstacle(config: Any) -> str | None:
@@ -31,11 +34,20 @@ def model_obstacle(config: Any) -> str | None:
     )
 
 
+def device_obstacle(config: Any) -> str | None:
+    try:
+        _control.hardware(config.device_config.device)
+    except RuntimeError as error:
+        return str(error)
+    return None
+
+
 def attention_obstacle(config: Any) -> str | None:
     """Why attention over the cache stays vLLM's. Its projections, norms and rope need not."""
     return _those_that_hold(
         {
             **_cache_obstacles(config),
+            **_scale_obstacles(config),
             "has the back end that you chose": config.attention_config.backend is not None,
             "is not causal": config.attention_config.use_non_causal,
             "lets an image's tokens see each other": config.model_config.is_mm_prefix_lm,
@@ -92,11 +104,28 @@ def _packing_obstacle(config: Any) -> str | None:
     return _those_that_hold(
         {
             f"the load format is {load_format}": load_format not in ("auto", "hf", "safetensors"),
-            f"the KV cache is {cache}": cache not in ("auto", "float16", "bfloat16"),
+            f"the KV cache is {cache}": cache not in ("auto", "float16", "bfloat16", *FP8_CACHES),
+            **{f"attention {why}": holds for why, holds in _scale_obstacles(config).items()},
             f"a block {experts}": experts,
             "vLLM has chosen their kernels": config.quant_config and not is_packed(config),
         }
     )
+
+
+def cache_scheme(config: Any) -> Mapping[str, Any]:
+    """How the checkpoint asks to have its KV cache quantised."""
+    described = config.model_config.model_arch_config.quantization_config or {}
+    scheme = described.get("kv_cache_scheme")
+    return scheme if isinstance(scheme, Mapping) else {}
+
+
+def _scale_obstacles(config: Any) -> dict[str, object]:
+    if config.cache_config.cache_dtype not in FP8_CACHES:
+        return {}
+    return {
+        "has a cache scale for each head": cache_scheme(config).get("strategy") == "attn_head",
+        "calculates its cache's scales": getattr(config.cache_config, "calculate_kv_scales", False),
+    }
 
 
 def _cache_obstacles(config: Any) -> dict[str, object]:

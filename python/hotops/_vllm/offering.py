@@ -7,7 +7,7 @@ from typing import Any
 from vllm.model_executor.model_loader import utils as loading
 
 from hotops._layers.families import NAMES, family_of
-from hotops._vllm import releases
+from hotops._vllm import fp8_cache, releases
 from hotops._vllm.coverage import is_packed, model_obstacle
 from hotops._vllm.report import logger
 
@@ -35,6 +35,7 @@ def _choose_packed_weights(config: Any) -> None:
         from hotops._vllm.quantisation import PackedConfig
 
         config.quant_config = PackedConfig()
+        fp8_cache.follow_checkpoint(config)
 
 
 @functools.cache
@@ -47,7 +48,8 @@ def _offering_subclass(original: Any) -> type:
     def build(self: Any, *, vllm_config: Any, prefix: str = "", **options: Any) -> None:
         from hotops._vllm.adoption import adopt
 
-        original.__init__(self, vllm_config=vllm_config, prefix=prefix, **options)
+        with fp8_cache.on_hotops_backend(vllm_config):
+            original.__init__(self, vllm_config=vllm_config, prefix=prefix, **options)
         if prefix:  # The model round this one is offered when it is complete.
             return
         if is_packed(vllm_config):

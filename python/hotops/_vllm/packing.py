@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from hotops._loading.assembly import INTEGER_CHECKPOINTS, gathered
 from hotops._loading.pieces import Piece, in_whole_slabs, row_ranges, take_columns, take_rows
 from hotops._loading.schemes import Layer, is_needed, is_quantised
-from hotops._vllm import coverage
+from hotops._vllm import coverage, fp8_cache
 from hotops._vllm.shares import Share, parts_of, shares_of_expert, shares_of_matrix
 from hotops._vllm.weights import multiply_with_hotops
 
@@ -53,6 +53,7 @@ class _Loading:
     def __init__(self, model: nn.Module, config: Any) -> None:
         self._model, self._dtype = model, config.model_config.dtype
         self._scheme = coverage.scheme_of(config)
+        self._has_fp8_cache = config.cache_config.cache_dtype in coverage.FP8_CACHES
         rounds_inputs = config.additional_config.get("hotops_int8_activations", True)
         self._int8_encodings = INTEGER_CHECKPOINTS if rounds_inputs else ()
         self._held: dict[str, _HeldTensors] = {}  # by the stored layer's name
@@ -86,6 +87,8 @@ class _Loading:
 
     def _with_tickets(self, weights: Weights) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in weights:
+            if self._has_fp8_cache and (scale_name := fp8_cache.scale_name(name)):
+                yield scale_name, tensor
             if not is_needed(name):
                 continue
             if not is_quantised(name, tensor):

@@ -9,7 +9,7 @@ from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
 from hotops._layers import Attention, DeltaNet, PagedCache, Pages, Past, RecurrentState
 from hotops._layers.decoder import Mixer
-from hotops._vllm.backends import NULL_BLOCK, Cuts, Metadata, keys_and_values
+from hotops._vllm.backends import NULL_BLOCK, Cuts, Metadata, cache_scales, keys_and_values
 
 
 def pasts_of(keepers: Sequence[Any], metadata: Sequence[Metadata | None]) -> list[Past]:
@@ -19,7 +19,7 @@ def pasts_of(keepers: Sequence[Any], metadata: Sequence[Metadata | None]) -> lis
         if group is None:
             pasts.append(None)
         elif isinstance(keeper.kv_cache, Tensor):
-            pasts.append(_paged(keeper.kv_cache, group.pages))
+            pasts.append(_paged(keeper.kv_cache, group.pages, *cache_scales(keeper)))
         else:
             places = places or _StatePlaces(group)
             convolution, recurrent = keeper.kv_cache
@@ -29,9 +29,9 @@ def pasts_of(keepers: Sequence[Any], metadata: Sequence[Metadata | None]) -> lis
     return pasts
 
 
-def _paged(cache: Tensor, pages: Pages) -> PagedCache:
+def _paged(cache: Tensor, pages: Pages, *scales: float) -> PagedCache:
     halves = keys_and_values(cache)
-    return PagedCache(*halves, *halves, pages)
+    return PagedCache(*halves, *halves, pages, *scales)
 
 
 _Place = tuple[Tensor, Tensor, int, Tensor | None]  # the rest of a `RecurrentState`

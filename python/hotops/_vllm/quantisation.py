@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
 from vllm.model_executor.layers.linear import (
     LinearBase,
@@ -14,6 +15,7 @@ from vllm.model_executor.layers.quantization.base_config import (
     QuantizationConfig,
     QuantizeMethodBase,
 )
+from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     UnquantizedEmbeddingMethod,
     VocabParallelEmbedding,
@@ -45,6 +47,8 @@ class PackedConfig(QuantizationConfig):
         return cls()
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        if isinstance(layer, Attention):  # It loads the scales of an FP8 cache.
+            return BaseKVCacheMethod(self)
         if isinstance(layer, LinearBase):
             return PackedLinearMethod()
         if isinstance(layer, VocabParallelEmbedding):

@@ -158,7 +158,7 @@ class VllmReader(Reader):
     def _core_obstacle(self, core: Any) -> str | None:
         if core.attn_type != "decoder":
             return "is not causal"
-        if core.kv_cache_dtype != "auto":
+        if core.kv_cache_dtype not in ("auto", *coverage.FP8_CACHES):
             return f"has a KV cache in {core.kv_cache_dtype}"
         has_extras = core.has_sink or core.kv_sharing_target_layer_name
         if type(core).__name__ != "Attention" or has_extras or core.impl.alibi_slopes is not None:
