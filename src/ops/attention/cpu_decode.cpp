@@ -95,19 +95,16 @@ struct Tile {
   }
 };
 
-// An FP8 tile as T, which holds every code exactly. `memory` is [2, kTileKeys, width].
-template <class T>
-Tile<T> widened(const DecodeProblem& p, const Tile<Float8>& codes, T* memory, int width) {
-  const auto widen_rows = [&](const T** rows, T* to, const Float8* const* from) {
+// `memory` is [2, kTileKeys, width].
+Tile<float> widened(const DecodeProblem& p, const Tile<Float8>& codes, float* memory, int width) {
+  const auto widen_rows = [&](const float** rows, float* to, const Float8* const* from) {
     for (int j = 0; j < codes.count; ++j) {
       prefetch(from[j + kTileKeys], p.head_size);
-      for_each_vector(p.head_size, [row = to + j * width, source = from[j]](int64_t i, auto count) {
-        store(row + i, load(source + i, count));
-      });
+      widen(to + j * width, from[j], p.head_size);
     }
     for (int j = 0; j < 2 * kTileKeys; ++j) rows[j] = to + lesser(j, codes.count - 1) * width;
   };
-  Tile<T> tile;
+  Tile<float> tile;
   tile.count = codes.count;
   tile.distance = codes.distance;
   widen_rows(tile.keys, memory, codes.keys);
@@ -116,9 +113,21 @@ Tile<T> widened(const DecodeProblem& p, const Tile<Float8>& codes, T* memory, in
 }
 
 template <class T>
-const Tile<T>& widened(const DecodeProblem& /*p*/, const Tile<T>& tile, T* /*memory*/,
+const Tile<T>& widened(const DecodeProblem& /*p*/, const Tile<T>& tile, float* /*memory*/,
                        int /*width*/) {
   return tile;
+}
+
+// Queries need the type of the tiles that they meet.
+template <class T>
+Tensor widened_queries(Call& call, const DecodeProblem& p, int width) {
+  const Tensor wide = call.scratch(DType::float32, {p.sequences, p.query_heads, width});
+  for (int64_t s = 0; s < p.sequences; ++s) {
+    for (int head = 0; head < p.query_heads; ++head) {
+      widen(View<2>(wide).at<float>(s, head), p.query.at<T>(s, head), p.head_size);
+    }
+  }
+  return wide;
 }
 
 template <int Heads, class T>
@@ -173,8 +182,8 @@ int64_t units_for(const DecodeProblem& p, int pieces, int64_t keys) {
   return p.sequences * each;
 }
 
-template <class T, class Stored>
-void attend(const DecodeProblem& p, Span span, int pieces, Partial partial, T* tile_memory) {
+template <class Stored>
+void attend(const DecodeProblem& p, Span span, int pieces, Partial partial, float* tile_memory) {
   const int heads = span.kv_heads * p.group();
   const int first_head = span.first_kv_head * p.group();
   std::fill_n(partial.softmax, heads, Softmax{});
@@ -191,7 +200,7 @@ void attend(const DecodeProblem& p, Span span, int pieces, Partial partial, T* t
     pages.locate({key, all.end}, 2 * kTileKeys, tile.keys, tile.values);
     for (int group = 0; group < heads; group += p.group()) {
       if (group > 0) tile.move_to_next_head(p);
-      const Tile<T>& wide = widened(p, tile, tile_memory, partial.width);
+      const auto& wide = widened(p, tile, tile_memory, partial.width);
       for_each_row_tile(group, group + p.group(), [&](int h, auto count) {
         attend_to_tile<count>(p, span.sequence, first_head + h, wide, partial.skip(h));
       });
@@ -218,7 +227,7 @@ void finish(const DecodeProblem& p, int64_t sequence, int head, int pieces, Part
 }
 
 template <class T>
-void decode(Call& call, const DecodeProblem& p) {
+void decode(Call& call, DecodeProblem p) {
   int64_t keys = 0;
   int longest = 1;
   for (int64_t s = 0; s < p.sequences; ++s) {
@@ -239,8 +248,12 @@ void decode(Call& call, const DecodeProblem& p) {
   const int width = round_up(p.head_size, kLanes);
   const Partial partials{call.scratch<Softmax>(rows), call.scratch<float>(rows * width), width};
   const int tile_length = p.fp8_cache ? 2 * kTileKeys * width : 0;
-  T* const tile_memory = p.fp8_cache ? call.scratch<T>(workers.count() * tile_length) : nullptr;
-  const auto attend_to_span = p.fp8_cache ? attend<T, Float8> : attend<T, T>;
+  float* tile_memory = nullptr;
+  if (p.fp8_cache) {
+    tile_memory = call.scratch<float>(workers.count() * tile_length);
+    p.query = widened_queries<T>(call, p, width);
+  }
+  const auto attend_to_span = p.fp8_cache ? attend<Float8> : attend<T>;
   workers.run([&](int64_t task, int64_t worker) {
     const int64_t cost = keys + p.sequences * kSequenceCost;
     const int64_t end = units_for(p, pieces, cost * (task + 1) / tasks);
