@@ -242,7 +242,8 @@ void clean_up() {
 }
 
 const char* refusal(const Hardware& card, const Grid& grid) {
-  if (grid.threads <= 0 || grid.threads % kWidestWarp != 0) return "blocks are multiples of 64";
+  const int warp = card.tier == GpuTier::portable ? kWidestWarp : kGroupLanes;
+  if (grid.threads <= 0 || grid.threads % warp != 0) return "portable blocks are multiples of 64";
   if (grid.threads > card.threads_per_block) return "too many threads for this card";
   if (grid.shared_bytes > card.shared_bytes_per_block)
     return "too much shared memory for this card";

@@ -18,7 +18,7 @@ from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 from hotops._loading.assembly import INTEGER_CHECKPOINTS, gathered
 from hotops._loading.pieces import Piece, in_whole_slabs, row_ranges, take_columns, take_rows
 from hotops._loading.schemes import Layer, is_needed, is_quantised
-from hotops._vllm import coverage
+from hotops._vllm import coverage, fp8_cache
 from hotops._vllm.shares import Share, parts_of, shares_of_expert, shares_of_matrix
 from hotops._vllm.weights import multiply_with_hotops
 
@@ -77,6 +77,7 @@ class _Loading:
     def __init__(self, model: nn.Module, config: Any) -> None:
         self._model, self._model_config = model, config.model_config
         self._scheme = coverage.scheme_of(config)
+        self._has_fp8_cache = config.cache_config.cache_dtype in coverage.FP8_CACHES
         self._rounding_encodings = rounding_encodings(config)
         self._to_come = _tensors_by_layer(config.model_config)
         # By the stored layer's name. They last only as long as its ticket, or a share of it.
@@ -118,6 +119,8 @@ class _Loading:
 
     def _with_tickets(self, weights: Weights) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in weights:
+            if self._has_fp8_cache and (scale_name := fp8_cache.scale_name(name)):
+                yield scale_name, tensor
             layer = name.rpartition(".")[0]
             if is_needed(name) and not is_quantised(name, tensor):
                 yield name, tensor
