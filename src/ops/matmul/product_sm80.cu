@@ -49,6 +49,7 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 1)
     multiply_slabs(const __grid_constant__ PackedProblem p, GroupGemmProblem groups, Tiling tiling,
                    Divisor tile_columns, const __grid_constant__ SlabLaunch plan) {
   using T = typename Tile::Element;
+  MARK(0); // DEV
   const bool is_dense = p.experts == 0;
   if (!is_dense) await_previous_kernel();
   const GroupTile own = own_tile(groups, tiling);
@@ -67,7 +68,9 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 1)
       prefetch(p.norm.weight.data, plan.depth * size_of(p.norm.weight.dtype));
     }
     tile.fetch_weights_early();
+    MARK(1); // DEV
     await_previous_kernel();
+    MARK(2); // DEV
   } else {
     block_barrier();
   }
@@ -113,6 +116,7 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 1)
     }
     residual = next_residual;
   }
+  FLUSH(); // DEV
 }
 
 void run(Call& call, const PackedProblem& p, const PackedPolicy& policy) {
@@ -127,6 +131,7 @@ void run(Call& call, const PackedProblem& p, const PackedPolicy& policy) {
   });
 }
 
+READER(trace_dense) // DEV
 HOTOPS_PROVIDE(packed_product_kernel, GpuTier::sm80, run);
 
 }  // namespace

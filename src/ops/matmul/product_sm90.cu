@@ -1,8 +1,8 @@
 // The product of many rows with packed weights on Hopper, dense or grouped; see group_pipeline.h.
 //
-// The copy engine loads the codes, and the warpgroup that gathers the rows also turns each step's
-// scales into factors. The consumers decode the weights into registers, from where wgmma takes them
-// as its M side. Two more warps store the results, while the next tile is under way.
+// A first kernel turns the scales into factors, in the order of the tiles, so that the copy engine
+// can load them with the codes. The consumers decode the weights into registers, from where wgmma
+// takes them as its M side. Two more warps store the results, while the next tile is under way.
 //
 // With FP8 activations nothing is decoded. Each step's sums are scaled, and added up in float32,
 // because the tensor cores keep only 14 bits of a sum of FP8 products.
@@ -33,6 +33,8 @@ struct Arguments {
   PackedProblem p;
   GroupGemmProblem groups;  // with FP8 activations, its x is the rounded one
   const float* row_scales;
+  char* factors;    // [experts][column tiles][groups][a tile's slabs]
+  int group_bytes;  // of a tile's factors
   Tiling tiling;
   int steps;
   int cluster;
@@ -72,23 +74,44 @@ HOTOPS_DEVICE Half half_of(const Arguments& a, int first_column, int half) {
   return {part, row - static_cast<int>(a.p.weights.parts[part].first_row)};
 }
 
-// A slab past the weight's end repeats its last.
-HOTOPS_DEVICE const char* slab_of(const Arguments& a, int expert, Half half, int slab) {
+HOTOPS_DEVICE char* factors_of(const Arguments& a, int expert, int column_tile) {
+  return a.factors + (expert * a.tiling.column_tiles + column_tile) * a.p.views[0].layout.groups * a.group_bytes;
+}
+
+// A block takes some groups of one tile. With FP8 activations a factor is a float32 scale, which
+// takes as much room as an integer's factor.
+template <class T>
+__global__ void find_factors(const __grid_constant__ Arguments a, unsigned group_blocks, bool as_floats) {
+  const auto tile = static_cast<int>(blockIdx.x / group_blocks);
+  const int expert = tile / static_cast<int>(a.tiling.column_tiles);
+  const int column_tile = tile % static_cast<int>(a.tiling.column_tiles);
+  const int first_row = thread_index() % 2 * kFactorRows;
+  const int slab = lane_index() / 2;
+  const int group = static_cast<int>(blockIdx.x % group_blocks) * group_count() + group_index();
+  const Half half = half_of(a, column_tile * a.tiling.tile_columns, slab / kHalfSlabs);
   const WeightView& view = a.p.views[half.part];
-  return view.slab(expert, lesser(half.row + slab % kHalfSlabs * kSlabRows, view.rows - 1));
+  const int64_t row = lesser(half.row + slab % kHalfSlabs * kSlabRows, view.rows - 1);
+  const GroupFactors factors(view.slab(expert, row), view.layout, group, first_row);
+  uint4 packs[2];
+  if (as_floats) {
+    const RowNumbers scales = factors.scales();
+    memcpy(packs, &scales, sizeof(packs));
+  } else {
+    factors.round_to<T>(packs);
+  }
+  await_previous_kernel();
+  if (group >= view.layout.groups) return;
+  const Encoding like = as_floats ? Encoding::int8 : view.layout.encoding;
+  store_factors(factors_of(a, expert, column_tile) + group * a.group_bytes + slab * factor_bytes(like), like, first_row, packs);
 }
 
 template <class S>
 HOTOPS_DEVICE void schedule(const Arguments& a, S& s) {
   post_orders(s.orders, a.groups, a.tiling, a.cluster, [&](const GroupTile& tile, int slot) {
-    if (tile && lane_index() < kTileSlabs) {
-      const Half half = half_of(a, tile.column_tile * a.tiling.tile_columns, lane_index() / kHalfSlabs);
-      prefetch(slab_of(a, tile.expert, half, lane_index()),
-               static_cast<int>(a.p.views[half.part].layout.codes_start));
-    }
     if constexpr (S::kFp8) {
-      for (int row = lane_index(); row < tile.rows; row += kGroupLanes) {
-        s.row_scales[slot][row] = a.row_scales[input_index(a.groups, tile.first_row + row)];
+#pragma unroll
+      for (int row = lane_index(); row < Layout::kRows + lane_index(); row += kGroupLanes) {
+        if (row < tile.rows) s.row_scales[slot][row] = a.row_scales[input_index(a.groups, tile.first_row + row)];
       }
     }
   });
@@ -98,9 +121,12 @@ template <class S>
 HOTOPS_DEVICE void load_codes(const Arguments& a, S& s) {
   const int rank = static_cast<int>(blockIdx.x) & (a.cluster - 1);
   const int slab_bytes = S::kSegments * a.p.views[0].layout.segment_bytes;
+  const int shift = a.p.views[0].layout.group_shift;
+  const int step_factor_bytes = (S::kFp8 ? 1 : ((S::kDepth - 1) >> shift) + 1) * a.group_bytes;
   Inbox inbox(s.orders);
   Ring<S::kStages> ring;
   for (Order order; inbox.take(order);) {
+    const char* factors = factors_of(a, order.expert, order.first_column / a.tiling.tile_columns);
     const Half halves[2] = {half_of(a, order.first_column, 0), half_of(a, order.first_column, 1)};
     const auto first_slab = [&](Half half) {
       return order.expert * ceil_div(static_cast<int>(a.p.views[half.part].rows), kSlabRows) +
@@ -113,7 +139,8 @@ HOTOPS_DEVICE void load_codes(const Arguments& a, S& s) {
       const int start = step * (slab_bytes / kTileRowBytes);
       s.empty[ring.stage].wait(ring.parity ^ 1);
       if (!elect_one()) continue;
-      full.arrive_expecting(kTileSlabs * slab_bytes);
+      full.arrive_expecting(kTileSlabs * slab_bytes + step_factor_bytes);
+      load_bytes(s.stages[ring.stage].factors, factors + (step * S::kDepth >> shift) * a.group_bytes, step_factor_bytes, full);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const CUtensorMap& map = a.codes[halves[half].part];
@@ -123,46 +150,6 @@ HOTOPS_DEVICE void load_codes(const Arguments& a, S& s) {
           multicast_box(codes[half], map, full, 0b11, 0, start, slabs[half]);
         }
       }
-    }
-  }
-}
-
-// A thread also makes the factors of half a slab, for one of the step's groups.
-template <class T, class S>
-HOTOPS_DEVICE void gather_rows_and_factors(const Arguments& a, S& s) {
-  const int first_row = thread_index() % 2 * kFactorRows;
-  const int slab = lane_index() / 2;
-  const int group = group_index() % kWarpgroupWarps;
-  const SlabLayout& first_layout = a.p.views[0].layout;
-  const bool has_factors = group <= (S::kFp8 ? 0 : (S::kDepth - 1) >> first_layout.group_shift);
-  RowGatherer<Orders> gatherer(s.orders, a.groups);
-  Ring<S::kStages> ring;
-  for (Order order; gatherer.take(order);) {
-    const Half half = half_of(a, order.first_column, slab / kHalfSlabs);
-    const char* planes = slab_of(a, order.expert, half, slab);
-#pragma unroll 1
-    for (int step = 0; step < a.steps; ++step, ring.advance()) {
-      auto& stage = s.stages[ring.stage];
-      uint4 packs[2] = {};
-      if (has_factors) {
-        const GroupFactors factors(planes, a.p.views[half.part].layout,
-                                   (step * S::kDepth >> first_layout.group_shift) + group, first_row);
-        if constexpr (S::kFp8) {
-          const RowNumbers scales = factors.scales();
-          memcpy(packs, &scales, sizeof(packs));
-        } else {
-          factors.round_to<T>(packs);
-        }
-      }
-      s.empty[ring.stage].wait(ring.parity ^ 1);
-      gatherer.copy(stage.inputs, order, step);
-      s.full[ring.stage].arrive_after_copies();
-      // Scales in float32 take as much room as an integer's factors.
-      const Encoding like = S::kFp8 ? Encoding::int8 : first_layout.encoding;
-      if (has_factors) {
-        store_factors(stage.factors + (group * kTileSlabs + slab) * factor_bytes(like), like, first_row, packs);
-      }
-      s.full[ring.stage].arrive();
     }
   }
 }
@@ -398,7 +385,7 @@ __global__ void __launch_bounds__(Layout::kThreads, 1)
   if (thread_index() == 0) {
     prefetch_map(a.codes[0]);
     for (int stage = 0; stage < S::kStages; ++stage) {
-      s.full[stage].init(1 + 2 * kWarpgroupThreads);
+      s.full[stage].init(1 + kWarpgroupThreads);
       s.empty[stage].init(a.cluster * kConsumers * kWarpgroupWarps);
     }
     s.orders.init(Layout::kThreads - kGroupLanes);
@@ -412,15 +399,14 @@ __global__ void __launch_bounds__(Layout::kThreads, 1)
 
   const int warpgroup = warpgroup_index();
   if (warpgroup < kConsumers) {
-    grow_registers<Fp8 ? 216 : 208>();
+    grow_registers<216>();
     Consumer<T, S>(a, s, warpgroup).run();
-  } else if (warpgroup == kConsumers) {
-    shrink_registers<Fp8 ? 40 : 56>();
-    gather_rows_and_factors<T>(a, s);
   } else {
     shrink_registers<40>();
     const int warp = shuffle(group_index(), 0) % kWarpgroupWarps;
-    if (warp < kStorers) {
+    if (warpgroup == kConsumers) {
+      gather_rows(s, a.groups, a.steps);
+    } else if (warp < kStorers) {
       store_results<T>(a, s, warp);
     } else if (warp == kStorers) {
       schedule(a, s);
@@ -447,11 +433,20 @@ CUtensorMap map_of(const Call& call, const PackedProblem& p, const WeightView& v
 void run(Call& call, const PackedProblem& p, const PackedPolicy& policy) {
   const int step_columns = policy.fp8_inputs ? Storage<true>::kDepth : Storage<false>::kDepth;
   const GroupGemmProblem groups = as_groups(call, p);
-  Arguments a{{}, p, groups, nullptr, Tiling(groups, Layout::kRows, kGranule, Layout::kWeightRows),
+  Arguments a{{}, p, groups, nullptr, nullptr, 0, Tiling(groups, Layout::kRows, kGranule, Layout::kWeightRows),
               static_cast<int>(ceil_div(p.depth, step_columns)), policy.cluster, policy.variant};
   for (int part = 0; part < StackedWeights::kMaxParts && p.views[part].rows > 0; ++part) {
     a.codes[part] = map_of(call, p, p.views[part], step_columns);
   }
+  const SlabLayout& layout = p.views[0].layout;
+  const int64_t tiles = groups.experts * a.tiling.column_tiles;
+  a.group_bytes = kTileSlabs * factor_bytes(policy.fp8_inputs ? Encoding::int8 : layout.encoding);
+  a.factors = call.scratch<char>(tiles * layout.groups * a.group_bytes);
+  with_half_type(p.dtype, [&](auto element) {
+    constexpr int kBlockGroups = 8;
+    const int group_blocks = ceil_div(layout.groups, kBlockGroups);
+    launch(call, find_factors<decltype(element)>, tiles * group_blocks, block_of(kBlockGroups * kGroupLanes), a, group_blocks, policy.fp8_inputs);
+  });
   if (policy.fp8_inputs) {
     const RoundedRows rounded = rounded_to_e4m3(call, p);
     a.row_scales = rounded.scales;

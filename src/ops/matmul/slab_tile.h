@@ -9,11 +9,13 @@
 #include "ops/matmul/factors.h"
 #include "ops/matmul/slab_plan.h"
 
+#include "/work/main/.dev/trace.h" // DEV
 namespace hotops::gpu {
 
 struct SlabLaunch : SlabPlan {
   Divisor groups_of_band;
   Divisor copied_packs;  // of a token, at a time
+  uint64_t hint = getenv("HOTOPS_V") ? 0x12F0000000000000 : 0x1000000000000000; // DEV
   int prefetched_bytes;  // of each slab, beyond the ring's
 
   // The policy's prefetch is shared among the blocks of the first wave.
@@ -92,6 +94,7 @@ class SlabTile {
       start_weights();
     }
     has_weights_ = false;
+    MARK(3); // DEV
 
     // Rows of absent tokens hold whatever was there, which reaches only their own sums.
     const auto token_of = [&](int index) {
@@ -107,6 +110,7 @@ class SlabTile {
       multiply_plain(sums, token_of(lane_index() / 4));
     }
     block_barrier();
+    MARK(4); // DEV
     store_sums(sums, factor, own_token ? 1 : tokens_);
     block_barrier();
   }
@@ -193,7 +197,7 @@ class SlabTile {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       if (slab == 0 || slab * kSlabRows < rows_) {
-        copy_async(to + slab * to_stride, from + slab * weight_->slab_bytes, true);
+        asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(to + slab * to_stride)), "l"(from + slab * weight_->slab_bytes), "l"(plan_.hint) : "memory");
       }
     }
   }

@@ -65,18 +65,6 @@ HOTOPS_DEVICE void load_weights(const Arguments& a, Storage& s, int rank) {
   }
 }
 
-HOTOPS_DEVICE void gather_rows(const Arguments& a, Storage& s) {
-  RowGatherer<Orders> gatherer(s.orders, a.p);
-  Ring<Layout::kStages> ring;
-  for (Order order; gatherer.take(order);) {
-    for (int step = 0; step < a.steps; ++step, ring.advance()) {
-      s.empty[ring.stage].wait(ring.parity ^ 1);
-      gatherer.copy(s.stages[ring.stage].inputs, order, step);
-      s.full[ring.stage].arrive_after_copies();
-    }
-  }
-}
-
 // Results leave in parcels of a slab's rows. An SM cannot write them as fast as a tile ends, so the
 // last slab's wait in registers, and leave one at each of the next tile's steps.
 template <class T>
@@ -223,7 +211,7 @@ __global__ void __launch_bounds__(Layout::kThreads, 1)
     const int warp = shuffle(group_index(), 0) % kWarpgroupWarps;
     const int rank = static_cast<int>(blockIdx.x) & (a.cluster - 1);
     if (warpgroup > kConsumers) {
-      gather_rows(a, s);
+      gather_rows(s, a.p, a.steps);
     } else if (warp == 0) {
       post_orders(s.orders, a.p, a.tiling, a.cluster, [](const GroupTile&, int) {});
     } else if (warp == 1) {

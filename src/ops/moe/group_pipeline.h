@@ -130,43 +130,33 @@ HOTOPS_DEVICE void post_orders(Queue& queue, const GroupGemmProblem& p, const Ti
 
 // Threads copy the rows, as the copy engine can neither follow an index nor stop at an expert's
 // end. What a stage holds past them reaches only sums that are never stored.
-template <class Queue>
-class RowGatherer {
- public:
-  HOTOPS_DEVICE RowGatherer(Queue& queue, const GroupGemmProblem& p)
-      : queue_(queue), p_(p), inbox_(queue) {}
-
-  HOTOPS_DEVICE bool take(Order& order) {
-    const bool is_tile = inbox_.open(order);
+template <class Storage>
+HOTOPS_DEVICE void gather_rows(Storage& s, const GroupGemmProblem& p, int steps) {
+  constexpr int kPasses = decltype(s.orders)::kRows / kPassRows;
+  Inbox inbox(s.orders);
+  Ring<std::extent_v<decltype(s.stages)>> ring;
+  for (Order order; inbox.open(order);) {
+    const Element* sources[kPasses];
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      sources_[pass] = queue_.sources[inbox_.slot()][pass * kPassRows + own_row()];
+      sources[pass] = s.orders.sources[inbox.slot()][pass * kPassRows + own_row()];
     }
-    inbox_.close();
-    return is_tile;
-  }
-
-  // A step takes one tile row's worth of bytes from each row.
-  HOTOPS_DEVICE void copy(char* inputs, const Order& order, int step) const {
-    const uint32_t start = (step * kRowPacks + own_pack()) * kPackLength;
-    const bool inside = start < static_cast<uint32_t>(p_.depth);
-    char* const to = inputs + swizzled_offset(own_row(), own_pack());
+    inbox.close();
+    for (int step = 0; step < steps; ++step, ring.advance()) {
+      const uint32_t start = (step * kRowPacks + own_pack()) * kPackLength;
+      const bool inside = start < static_cast<uint32_t>(p.depth);
+      char* const to = s.stages[ring.stage].inputs + swizzled_offset(own_row(), own_pack());
+      s.empty[ring.stage].wait(ring.parity ^ 1);
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const Element* const from = sources_[pass] + (inside ? start : 0);
-      if (pass * kPassRows < order.rows)
-        copy_async(to + pass * kPassRows * kTileRowBytes, from, inside);
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const Element* const from = sources[pass] + (inside ? start : 0);
+        if (pass * kPassRows < order.rows)
+          copy_async(to + pass * kPassRows * kTileRowBytes, from, inside);
+      }
+      s.full[ring.stage].arrive_after_copies();
     }
   }
-
- private:
-  static constexpr int kPasses = Queue::kRows / kPassRows;
-
-  Queue& queue_;
-  const GroupGemmProblem& p_;
-  Inbox<Queue> inbox_;
-  const Element* sources_[kPasses];
-};
+}
 
 // Calls body(constant) with the least multiple of Step, from Low to High, that holds `rows`.
 template <int Low, int High, int Step = kGranule, class Body>

@@ -35,6 +35,7 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 1)
     multiply_expert(const __grid_constant__ Problem p, Units units, Divisor tile_columns,
                     const __grid_constant__ SlabLaunch plan) {
   using T = typename Tile::Element;
+  MARK(0); // DEV
   const Divisor::Parts block = units.tiles.split(blockIdx.x);
   const int unit = block.quotient - units.shared;
   const bool shared = unit < 0;
@@ -48,6 +49,7 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 1)
   // The down kernel starts only once the up kernel is past its own wait, so its ids are final.
   const bool knows_expert = !p.is_up || shared;
   if (!knows_expert) await_previous_kernel();
+  MARK(1); // DEV
   const int expert = shared       ? 0
                      : p.by_token ? take_choice(p, units, unit, block.remainder == 0, members)
                                   : list_members(p, units, unit, members);
@@ -79,6 +81,7 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 1)
     } else {
       block_barrier();
     }
+    MARK(2); // DEV
     tile.fetch_tokens();
     tile.multiply();
 #pragma unroll 1
@@ -90,6 +93,7 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 1)
       (p.is_up ? p.hidden_rows : p.y).at<T>(row_of(member))[first_column + column] = from_float<T>(y);
     }
   }
+  FLUSH(); // DEV
 }
 
 // A few columns of one token's result: a band of each of its experts, their weighted sum and the
@@ -99,6 +103,7 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 1)
     multiply_token_down(const __grid_constant__ TokenProblem p, Divisor tiles,
                         const __grid_constant__ SlabLaunch plan) {
   using T = typename Tile::Element;
+  MARK(0); // DEV
   const Divisor::Parts block = tiles.split(blockIdx.x);
   const int token = block.quotient;
   const int first_column = block.remainder * Tile::kBandRows;
@@ -120,7 +125,9 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 1)
     return expert_of(k_of(slot)) < 0 ? nullptr : p.hidden_rows.at<T>(p.row_of(token, k_of(slot)));
   });
   tile.fetch_weights_early();
+  MARK(1); // DEV
   await_previous_kernel();
+  MARK(2); // DEV
 
   tile.fetch_tokens();
   const int column = first_column + thread_index();
@@ -134,6 +141,7 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 1)
   if (!stores) return;
   p.out.at<T>(token)[column] =
       from_float<T>(tile.sum(thread_index(), 0, p.slots()) + to_float(residual));
+  FLUSH(); // DEV
 }
 
 void run(Call& call, const Problem& p, const SlabPolicy& policy) {
@@ -158,6 +166,7 @@ void run_token_down(Call& call, const TokenProblem& p, const SlabPolicy& policy)
   });
 }
 
+READER(trace_experts) // DEV
 HOTOPS_PROVIDE(packed_up_kernel, GpuTier::sm80, run);
 HOTOPS_PROVIDE(packed_down_kernel, GpuTier::sm80, run);
 HOTOPS_PROVIDE(packed_token_down_kernel, GpuTier::sm80, run_token_down);
