@@ -85,7 +85,7 @@ register_model_loader(RANDOM_WEIGHTS)(RandomLoader)
 
 def _quantised_backends(model: Any) -> dict[str, str]:
     """Older releases do not collect them."""
-    layers = getattr(model_inspection, "collect_layer_backends", lambda _: [])(model)
+    layers: Any = getattr(model_inspection, "collect_layer_backends", lambda _: [])(model)
     found = {}
     for kind, part in ("linear", "quantised linear layers"), ("moe", "experts"):
         if names := {x.backend for x in layers if x.kind == kind} - {"unquantized"}:

@@ -40,9 +40,9 @@ class DraftWeights:
             raise ValueError(f"use_mtp needs mtp.* tensors, and {checkpoint.name} has none")
         packed = [x for x in model.parameters() if isinstance(x, PackedWeight)]
         encodings = tuple({x.encoding for x in packed if x.int8_activations or x.fp8_activations})
-        for name, like in list(layer.named_parameters()):
+        for name, empty in list(layer.named_parameters()):
             part, _, rest = name.partition(".")
-            stored, like = f"{_STORED[part]}.{rest}", like.to(model.dtype)
+            stored, like = f"{_STORED[part]}.{rest}", empty.to(model.dtype)
             weight = loaded_weight(
                 checkpoint, stored, like, model.device, self._quantize, encodings
             )
