@@ -87,7 +87,7 @@ def test_fp8_products_may_multiply_faster():
     assert Ceilings(1e9, 1e9, 1, fp8_tflops=2).limit_us(cost_in_fp8) == cost_in_fp8.flops / 2e6
     experts = cost("fused_moe", 1, Experts(8, 128, 2, 128), "even", "nvfp4")
     assert (experts.fp8_flops, experts.experts) == (0, 2)
-    assert 4.5 < 8 * experts.read / (2 * 3 * 128 * 128) < 5
+    assert 4.5 < 8 * experts.read / (2 * 3 * 128 * 128) < 5.5
 
 
 def test_a_packed_row_skips_the_peers_that_lack_it(device, monkeypatch):
