@@ -44,6 +44,12 @@ HOTOPS_DEVICE int own_factor_offset(Encoding encoding) {
   return own_row_pair() * (2 * factor_bytes(encoding) / kSlabRows);
 }
 
+template <Encoding Kind>
+HOTOPS_DEVICE Factor load_factor(const char* from) {
+  if constexpr (is_integer(Kind)) return *reinterpret_cast<const Factor*>(from);
+  return {*reinterpret_cast<const uint32_t*>(from)};
+}
+
 // Bytes `Half` and `Half + 2` of a quad. Those of 4 bits are still `shift` bits up in their word.
 template <class T, Encoding Kind, int Half>
 HOTOPS_DEVICE uint32_t decode_two(uint32_t quad, int shift) {
@@ -73,22 +79,14 @@ HOTOPS_DEVICE uint32_t decode_two(uint32_t quad, int shift) {
 }
 
 // The two fragments of one segment. line(i) loads the lane's two words of the segment's line i.
-// factors(column) gives the place of the lane's factor for a column of the segment.
-template <class T, Encoding Kind, class Line, class Factors>
-HOTOPS_DEVICE void decode_segment(uint32_t (*fragments)[4], Line line, Factors factors) {
+// factor_of(column) gives the lane's factor for a column of the segment.
+template <class T, Encoding Kind, class Line, class FactorOf>
+HOTOPS_DEVICE void decode_segment(uint32_t (*fragments)[4], Line line, FactorOf factor_of) {
   constexpr int kBits = code_bits(Kind);
-  Factor factor{};
   uint2 quads{};
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    if (16 * i % least_group(Kind) == 0) {
-      const char* from = factors(16 * i);
-      if constexpr (is_integer(Kind)) {
-        factor = *reinterpret_cast<const Factor*>(from);
-      } else {
-        factor.scales = *reinterpret_cast<const uint32_t*>(from);
-      }
-    }
+    const Factor factor = factor_of(16 * i);
     const int quad = 4 * i + lane_index() % 4;
     if constexpr (kBits == 5 || kBits == 6) {
       quads = {read_quad<kBits>([&](int word) { return line(word).x; }, quad),

@@ -135,6 +135,9 @@ SlabLayout::SlabLayout(const WeightFormat& format, int64_t depth) : encoding(for
   if (super_scales && mins) add(super_mins, format.super_dtype, super_group_size);
   codes_start = round_up(codes_start, kLineBytes);
   bytes = offset_of(segments);
+  streams_scales = encoding == Encoding::e2m1 && scales.dtype == DType::float8_e4m3 &&
+                   group_size == 16 && super_scales && super_scales.dtype == DType::float32 &&
+                   super_group_size == columns;
 }
 
 WeightView::WeightView(const Tensor& weight) : data(static_cast<const char*>(weight.data)) {

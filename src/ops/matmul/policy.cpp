@@ -70,38 +70,51 @@ std::vector<SlabPolicy> slab_policies(const Hardware& hardware, const SlabWork& 
   std::vector<SlabPolicy> policies;
   const bool wide = getenv("HOTOPS_WIDE") != nullptr;
   const int halves = work.gated ? 2 : 1;
-  const auto add = [&](int tile, int bands, int depth_groups, int stages, int prefetch) {
+  const auto add = [&](int tile, int bands, int depth_groups, int stages, int prefetch, int rows = 8, bool resident = false) {
     const SlabTileShape& shape = kSlabTiles[tile];
     if (tile >= work.tile_count || shape.band_rows() > work.needs.row_alignment) return;
+    if (work.tile_count > 4 && shape.slabs == 4) return;
     SlabPolicy policy;
     policy.tile = tile;
     policy.bands = bands;
     policy.depth_groups = depth_groups;
     policy.stages = stages;
-    policy.token_rows = shape.tokens > 8 ? shape.tokens : lesser(work.most_token_rows, 8);
-    policy.resident = policy.token_rows == 1;
+    policy.token_rows = shape.tokens > 8 ? shape.tokens : lesser(work.most_token_rows, rows);
+    policy.resident = resident || policy.token_rows == 1;
     policy.prefetch_kib = prefetch;
     policy = completed(policy, work.needs, work.other_bytes, "bands of slabs stream through the tensor cores");
     const int steps = SlabPlan(work.needs, policy).steps;
     const int64_t columns = int64_t{depth_groups} * shape.step_columns();
     const int64_t blocks = work.matrices * ceil_div(work.weight_rows, bands * shape.band_rows()) * ceil_div(work.tokens, shape.tokens);
-    if (wide && !policies.empty() && (columns > work.needs.depth || stages > steps + 1 || blocks < 100 || policy.threads < 64 || (policy.threads < 256 && blocks < 200))) return;
+    if (wide && !policies.empty() && (columns > work.needs.depth || stages > steps + 1 || blocks < 100 || policy.threads < 128 || (policy.threads < 256 && blocks < 200) || (blocks > 1000 && depth_groups > 2))) return;
     if (fits(policy, hardware)) policies.push_back(policy);
   };
   const int first = work.tokens <= 8 ? 0 : work.tokens <= 16 && work.tile_count > 4 ? 4 : 3;
-  add(first, 2, 2, 3, prefetch_kib(hardware));
+  add(first, 2, 2, 2, prefetch_kib(hardware));
   for (int tile = 0; tile < kSlabTileCount; ++tile) {
     const SlabTileShape& shape = kSlabTiles[tile];
     if (!wide) {
-      add(tile, 2 + tile % 2 * 2, 1 + tile % 3, 2 + tile % 3, prefetch_kib(hardware));
+      add(tile, 2 + tile % 2 * 2, 1 + tile % 3, 2 + tile % 3, prefetch_kib(hardware), 8, tile % 2);
       continue;
     }
-    if (shape.tokens > greater(bucket(work.tokens), 8) || 2 * shape.tokens < lesser(work.tokens, 64) || (shape.tokens == 8 && work.tokens > 8)) continue;
-    const int even = round_up(ceil_div(work.matrices * work.weight_rows, shape.band_rows() * hardware.sms), halves);
-    for (const int bands : {1, 2, 4, 8, even > 16 || (even & (even - 1)) == 0 ? 0 : even}) {
+    if (shape.tokens > greater(bucket(work.tokens), 8) || 4 * shape.tokens < lesser(work.tokens, 64) || (shape.tokens == 8 && work.tokens > 8)) continue;
+    const int even = round_up(ceil_div(work.matrices * work.weight_rows * ceil_div(work.tokens, shape.tokens), shape.band_rows() * hardware.sms), halves);
+    for (const int bands : {1, 2, 4, 8, 16, even > 16 || (even & (even - 1)) == 0 ? 0 : even}) {
       if (bands == 0 || bands % halves != 0) continue;
       for (const int depth_groups : {1, 2, 4, 8, 16}) {
-        for (const int stages : {2, 3, 4, 5}) add(tile, bands, depth_groups, stages, atoi(getenv("HOTOPS_WIDE")));
+        for (const int stages : {2, 3, 4, 5}) {
+          if (work.tile_count == 4 && work.most_token_rows > 1) {
+            if (stages == 5) continue;
+            add(tile, bands, depth_groups, stages, 0, 8, false);
+            add(tile, bands, depth_groups, stages, 0, 8, true);
+            if (work.gated) add(tile, bands, depth_groups, stages, 0, 4, true);
+            continue;
+          }
+          for (const int prefetch : {0, 8192, 32768}) {
+            add(tile, bands, depth_groups, stages, prefetch);
+            if (work.tokens == 16) add(tile, bands, depth_groups, stages, prefetch, 8, true);
+          }
+        }
       }
     }
   }

@@ -44,14 +44,25 @@ HOTOPS_DEVICE void normalise_row(const PackedProblem& p, T* row, float* exchange
   for (int column = first + 2 * step; column < depth; column += step) put(column, weight_at(column));
 }
 
+// The first blocks to start ask for the beginning of every slab, since the others may have to wait
+// for room.
+HOTOPS_DEVICE void prefetch_slabs(const PackedProblem& p, int blocks, int most_bytes) {
+  const int64_t row = (int64_t{thread_index()} * blocks + blockIdx.x) * kSlabRows;
+  if (most_bytes == 0 || blockIdx.x >= blocks || row >= p.weight_rows) return;
+  const int part = p.part_of(row);
+  const WeightView& view = p.views[part];
+  const int64_t bytes = lesser(view.layout.bytes, most_bytes);
+  if (bytes > 0) prefetch(view.slab(0, row - p.weights.parts[part].first_row), static_cast<int>(bytes));
+}
+
 template <class Tile>
 __global__ void __launch_bounds__(Tile::kMostThreads, 1)
     multiply_slabs(const __grid_constant__ PackedProblem p, GroupGemmProblem groups, Tiling tiling,
-                   Divisor tile_columns, const __grid_constant__ SlabLaunch plan) {
+                   Divisor tile_columns, int first_blocks, const __grid_constant__ SlabLaunch plan) {
   using T = typename Tile::Element;
   MARK(0); // DEV
   const bool is_dense = p.experts == 0;
-  if (!is_dense) await_previous_kernel();
+  is_dense ? prefetch_slabs(p, first_blocks, plan.prefetched_bytes) : await_previous_kernel();
   const GroupTile own = own_tile(groups, tiling);
   if (!own) return;
 
@@ -76,44 +87,32 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 1)
   }
   tile.fetch_tokens();
 
-  // What is added to a thread's first result is on its way during the product.
-  struct Result {
-    int token, offset;
-    bool exists;
-    float addend, up_bias;
+  // A thread finishes one column for some tokens. What it adds is on its way during the product.
+  const auto [first_token, place] = tile_columns.split(thread_index());
+  const int token_step = tile_columns.split(thread_count()).quotient;
+  const int64_t column = first_column + place;
+  const int tokens = first_token < token_step && column < groups.columns ? own.rows : 0;
+  const auto residual_of = [&](int token) {
+    return p.residual && token < tokens ? p.residual.at<T>(own.first_row + token)[column] : T{};
   };
-  const auto result_at = [&](int index) {
-    const Divisor::Parts place = tile_columns.split(index);
-    const int64_t column = first_column + place.remainder;
-    Result result{place.quotient, place.remainder,
-                  place.quotient < own.rows && column < groups.columns};
-    if (result.exists && p.biased) {
-      result.addend = p.weights.bias<T>(column);
-      if (p.gated) result.up_bias = p.weights.bias<T>(column + groups.columns);
-    }
-    return result;
-  };
-  const auto residual_of = [&](const Result& result) {
-    const bool has = result.exists && p.residual;
-    return has ? p.residual.at<T>(own.first_row + result.token)[first_column + result.offset] : T{};
-  };
-  T residual = residual_of(result_at(thread_index()));
+  T residual = residual_of(first_token);
+  float bias = 0, up_bias = 0;
+  if (p.biased && tokens > 0) {
+    bias = p.weights.bias<T>(column);
+    if (p.gated) up_bias = p.weights.bias<T>(column + groups.columns);
+  }
+  T* out = p.out.at<T>(own.first_row + first_token) + column;
 
   if (Tile::kTokens == 8 && p.normed) normalise_row(p, tile.staged_row(), shared_memory<float>());
   tile.multiply();
 
 #pragma unroll 1
-  for (int index = thread_index(); index < own.rows * tiling.tile_columns; index += thread_count()) {
-    const Result result = result_at(index);
-    const T next_residual = residual_of(result_at(index + thread_count()));
-    if (result.exists) {
-      float y = tile.sum(result.offset, result.token) + result.addend + to_float(residual);
-      if (p.gated) {
-        const float up = tile.sum(result.offset + tiling.tile_columns, result.token);
-        y = activate(p.activation, y) * (up + result.up_bias);
-      }
-      p.out.at<T>(own.first_row + result.token)[first_column + result.offset] = from_float<T>(y);
-    }
+  for (int token = first_token; token < tokens; token += token_step) {
+    const T next_residual = residual_of(token + token_step);
+    float y = tile.sum(place, token) + bias + to_float(residual);
+    if (p.gated) y = activate(p.activation, y) * (tile.sum(place + tiling.tile_columns, token) + up_bias);
+    *out = from_float<T>(y);
+    out += token_step * p.out.stride[0];
     residual = next_residual;
   }
   FLUSH(); // DEV
@@ -124,10 +123,10 @@ void run(Call& call, const PackedProblem& p, const PackedPolicy& policy) {
   const SlabTileShape& shape = kSlabTiles[policy.tile];
   const Tiling tiling(groups, shape.tokens, 1, policy.bands * shape.band_rows());
   const int64_t blocks = tile_count(groups, tiling);
-  const SlabLaunch plan(call.hardware(), p.needs, policy, blocks);
+  const SlabLaunch plan(p.needs, policy, ceil_div(p.weight_rows, kSlabRows));
   with_slab_tile<kSlabTileCount>(p.dtype, policy.tile, [&](auto* tile) {
     launch(call, multiply_slabs<std::remove_pointer_t<decltype(tile)>>, blocks, policy, p, groups,
-           tiling, Divisor(tiling.tile_columns), plan);
+           tiling, Divisor(tiling.tile_columns), static_cast<int>(lesser(blocks, call.hardware().sms)), plan);
   });
 }
 

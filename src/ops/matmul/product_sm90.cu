@@ -270,9 +270,10 @@ class Consumer {
             weights[half] + 2 * segment,
             [&](int line) { return load_line<code_bits(kKind)>(stage, half, segment, line); },
             [&](int within) {
-              const int group = (segment * kSegmentColumns + within) >> layout.group_shift;
+              const int column = (segment * kSegmentColumns + within) & -least_group(kKind);
+              const int group = column >> layout.group_shift;
               const int slab = group * kTileSlabs + half * kHalfSlabs + group_index();
-              return stage.factors + slab * factor_bytes(kKind) + own_factor_offset(kKind);
+              return load_factor<kKind>(stage.factors + slab * factor_bytes(kKind) + own_factor_offset(kKind));
             });
       }
     });

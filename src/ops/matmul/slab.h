@@ -46,6 +46,7 @@ struct SlabLayout {
   // From a column to its group, and from that to its super group. Negative if no shift does it.
   int group_shift = -1;
   int super_shift = -1;
+  bool streams_scales = false;  // NVFP4's: a byte for each 16 columns, and a float32 for each row
   Plane scales, zero_points, mins, super_scales, super_mins;
   int64_t codes_start = 0;
   int64_t bytes = 0;

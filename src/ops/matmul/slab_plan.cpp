@@ -15,6 +15,8 @@ void SlabNeeds::include(const Tensor& weight, const WeightView& view) {
   if (!streamable) return;
   const int64_t groups = ((round_up(depth, kSlabTiles[0].step_columns()) - 1) >> layout.group_shift) + 1;
   bits = greater(bits, code_bits(layout.encoding));
+  streams_scales |= layout.streams_scales;
+  if (layout.streams_scales) return;
   plane_bytes = greater(plane_bytes, layout.codes_start);
   table_bytes = greater(table_bytes, groups * factor_bytes(layout.encoding));
 }
@@ -32,13 +34,14 @@ SlabPlan::SlabPlan(const SlabNeeds& needs, const SlabPolicy& policy)
       token_rows(policy.token_rows) {
   const SlabTileShape& tile = kSlabTiles[policy.tile];
   const int groups = policy.bands * depth_groups;
+  const int scale_bytes = needs.streams_scales ? SlabTileShape::kStepScaleBytes : 0;
   step_columns = depth_groups * tile.step_columns();
   steps = ceil_div(depth, step_columns);
   token_stride = (resident ? steps : lesser(stages, steps)) * step_columns;
-  group_bytes = SlabTileShape::kStepSegments * needs.bits * kSlabLineBytes;
+  group_bytes = SlabTileShape::kStepSegments * needs.bits * kSlabLineBytes + scale_bytes;
   stage_bytes = groups * group_bytes;
   plane_bytes = static_cast<int>(needs.plane_bytes);
-  const int64_t band_table = round_up(tile.slabs * needs.table_bytes, kLineBytes);
+  const int64_t band_table = round_up(greater(tile.slabs * needs.table_bytes, depth_groups * 2 * scale_bytes), kLineBytes);
   table_bytes = static_cast<int>(band_table);
 
   // The planes pass through the stage that is filled last, and the sums take the place of it all.

@@ -12,6 +12,7 @@ namespace hotops {
 
 struct SlabTileShape {
   static constexpr int kStepSegments = 8;
+  static constexpr int kStepScaleBytes = 256;  // where they stream with the codes
   static constexpr int kSumPadding = 2;  // spreads the tokens' sums over the banks
 
   int tokens;
@@ -24,7 +25,7 @@ struct SlabTileShape {
 };
 
 // {tokens, slabs}. The experts' kernel has only the first few.
-constexpr SlabTileShape kSlabTiles[] = {{8, 1}, {8, 2}, {8, 4}, {32, 2}, {16, 1}, {16, 2}, {64, 2}};
+constexpr SlabTileShape kSlabTiles[] = {{8, 1}, {8, 2}, {8, 4}, {32, 2}, {16, 1}, {16, 2}};
 constexpr int kSlabTileCount = sizeof(kSlabTiles) / sizeof(SlabTileShape);
 constexpr int kExpertSlabTileCount = 4;
 
@@ -35,6 +36,7 @@ struct SlabNeeds {
   int64_t plane_bytes = 0;   // of a slab
   int64_t table_bytes = 0;   // of a slab's factors
   int row_alignment = 128;   // no band of this many rows lies in two weights, or in gate and up
+  bool streams_scales = false;
   bool streamable = true;
 
   void include(const Tensor& weight, const WeightView& view);
@@ -52,7 +54,7 @@ struct SlabPolicy : Policy {
 
   std::string describe() const {
     return fields("tokens", kSlabTiles[tile].tokens, "slabs", kSlabTiles[tile].slabs, "bands", bands,
-                  "depth_groups", depth_groups, "stages", stages, "resident",
+                  "depth_groups", depth_groups, "stages", stages, "token_rows", token_rows, "resident",
                   resident, "prefetch_kib", prefetch_kib);
   }
 };

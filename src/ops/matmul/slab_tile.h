@@ -1,7 +1,8 @@
 // A block's product of some bands of packed weights with a few tokens, on tensor cores.
 //
 // Each lane group streams its own codes through a ring of stages in shared memory, so every band
-// may have its own format, or be plain. The scales become a table of factors, once. See slab_plan.h.
+// may have its own format, or be plain. The scales become a table of factors, once. NVFP4 has so
+// many that they stream with the codes. See slab_plan.h.
 #pragma once
 
 #include "gpu/divisor.h"
@@ -15,19 +16,14 @@ namespace hotops::gpu {
 struct SlabLaunch : SlabPlan {
   Divisor groups_of_band;
   Divisor copied_packs;  // of a token, at a time
-  uint64_t hint = getenv("HOTOPS_V") ? 0x12F0000000000000 : 0x1000000000000000; // DEV
-  int prefetched_bytes;  // of each slab, beyond the ring's
+  int prefetched_bytes;  // of each slab
 
-  // The policy's prefetch is shared among the blocks of the first wave.
-  SlabLaunch(const Hardware& hardware, const SlabNeeds& needs, const SlabPolicy& policy,
-             int64_t blocks)
+  // The policy's prefetch is shared among this many slabs.
+  SlabLaunch(const SlabNeeds& needs, const SlabPolicy& policy, int64_t slabs)
       : SlabPlan(needs, policy),
         groups_of_band(depth_groups),
-        copied_packs((resident ? token_stride : step_columns) / 8) {
-    const int64_t wave = lesser(blocks, hardware.sms * resident_blocks(policy, hardware));
-    const int64_t slabs = wave * policy.bands * kSlabTiles[policy.tile].slabs;
-    prefetched_bytes = round_up(int64_t{policy.prefetch_kib} * 1024 / slabs, kLineBytes);
-  }
+        copied_packs((resident ? token_stride : step_columns) / 8),
+        prefetched_bytes(int64_t{policy.prefetch_kib} * 1024 / slabs / kLineBytes * kLineBytes) {}
 };
 
 template <class T, int Index>
@@ -70,10 +66,13 @@ class SlabTile {
   HOTOPS_DEVICE void fetch_weights_early() {
     start_weights();
     has_weights_ = true;
-    const int64_t start = weight_->layout.offset_of(ahead() * plan_.step_columns / kSegmentColumns);
-    const int64_t bytes = lesser(weight_->layout.bytes - start, plan_.prefetched_bytes);
-    if (is_packed() && place_.remainder == 0 && lane_index() * kSlabRows < rows_ && bytes > 0) {
-      prefetch(slab_ + lane_index() * weight_->slab_bytes + start, static_cast<int>(bytes));
+  }
+
+  // Asks L2 for the start of each slab.
+  HOTOPS_DEVICE void prefetch_weights() const {
+    const int64_t bytes = lesser(weight_->layout.bytes, plan_.prefetched_bytes);
+    if (place_.remainder == 0 && lane_index() * kSlabRows < rows_ && bytes > 0) {
+      prefetch(slab_ + lane_index() * weight_->slab_bytes, static_cast<int>(bytes));
     }
   }
 
@@ -102,10 +101,17 @@ class SlabTile {
     };
     Sums sums = {};
     if (is_packed()) {
-      with_encoding(weight_->layout.encoding, [&](auto kind) {
-        multiply_codes<decltype(kind)::value>(sums, token_of(lane_index() % 8));
+      const SlabLayout& layout = weight_->layout;
+      const int token = token_of(lane_index() % 8);
+      with_encoding(layout.encoding, [&](auto kind) {
+        constexpr Encoding kKind = decltype(kind)::value;
+        if constexpr (kKind == Encoding::int4 || kKind == Encoding::e4m3) {
+          if (layout.group_size >= kWideGroup) return multiply_codes<kKind, kWideGroup>(sums, token);
+        } else if constexpr (kKind == Encoding::e2m1) {
+          if (layout.streams_scales) return multiply_codes<kKind, 16, true>(sums, token);
+        }
+        multiply_codes<kKind, least_group(kKind)>(sums, token);
       });
-      factor *= two_to_the(sum_shortfall<T>(weight_->layout.encoding));
     } else {
       multiply_plain(sums, token_of(lane_index() / 4));
     }
@@ -120,10 +126,12 @@ class SlabTile {
     const int group_size = lesser(plan_.token_rows, kTokens) * kSumRow;
     const float* first = sums_memory() + row / kBandRows * plan_.depth_groups * group_size +
                          token * kSumRow + row % kBandRows;
-    float total = 0;
-#pragma unroll 4
-    for (int group = 0; group < bands * plan_.depth_groups; ++group) {
-      total += first[group * group_size];
+    const int groups = bands * plan_.depth_groups;
+    float total = *first;
+#pragma unroll 1
+    for (int group = 1; group < groups; group += 4) {
+#pragma unroll
+      for (int i = group; i < group + 4; ++i) total += i < groups ? first[i * group_size] : 0;
     }
     return total;
   }
@@ -134,6 +142,8 @@ class SlabTile {
   static constexpr int kSegments = kColumns / kSegmentColumns;
   static constexpr int kSumRow = kBandRows + SlabTileShape::kSumPadding;
   static constexpr int kGroupBytes = kGroupLanes * kPackBytes;  // that one copy moves
+  static constexpr int kWideGroup = 128;  // the usual formats, which look up fewer factors
+  static constexpr int kStepCodeBytes = SlabTileShape::kStepSegments * 4 * kSlabLineBytes;  // of 4 bits
   using Sums = float[kSlabs][kTokens / 8][4];
 
   HOTOPS_DEVICE const T** addresses() const { return reinterpret_cast<const T**>(memory_); }
@@ -158,13 +168,15 @@ class SlabTile {
     const int band_lanes = plan_.depth_groups * kGroupLanes;
     char* planes = memory_ + plan_.planes_at + band() * kSlabs * plan_.plane_bytes;
     const SlabLayout& layout = weight_->layout;
-    if (is_packed()) {
+    const bool has_table = is_packed() && !layout.streams_scales;
+    if (has_table) {
 #pragma unroll 1
       for (int offset = band_lane * kPackBytes; offset < static_cast<int>(layout.codes_start);
            offset += band_lanes * kPackBytes) {
         copy_from_each_slab(planes + offset, plan_.plane_bytes, slab_ + offset);
       }
-    } else {
+    } else if (weight_->is_plain()) {
+#pragma unroll 1
       for (int row = band_lane; row < rows_; row += band_lanes) {
         prefetch(plain_row(row), plan_.depth * sizeof(T));
       }
@@ -174,11 +186,12 @@ class SlabTile {
 #pragma unroll 1
     for (int step = 0; step < plan_.stages - 1; ++step) {
       if (is_packed()) copy_codes(cursor, own_stage(step), layout.segment_bytes);
+      if (is_packed() && layout.streams_scales) copy_scales(step, own_stage(step));
       commit_copies();
     }
     await_all_but(plan_.stages - 1);
     block_barrier();
-    if (!is_packed()) return;
+    if (!has_table) return;
 
     const int first_row = band_lane % 2 * kFactorRows;
     const int slab = band_lane / 2 % kSlabs;
@@ -197,7 +210,7 @@ class SlabTile {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       if (slab == 0 || slab * kSlabRows < rows_) {
-        asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(to + slab * to_stride)), "l"(from + slab * weight_->slab_bytes), "l"(plan_.hint) : "memory");
+        copy_async(to + slab * to_stride, from + slab * weight_->slab_bytes, true);
       }
     }
   }
@@ -231,6 +244,27 @@ class SlabTile {
     cursor.left -= plan_.depth_groups * piece_bytes;
   }
 
+  // Half of the lanes copy one group of one slab each, in the order of a table.
+  HOTOPS_DEVICE void copy_scales(int step, char* stage) const {
+    const int slab = lane_index() % kSlabs;
+    const int group = (step * plan_.step_columns + own_column()) / 16 + lane_index() / kSlabs;
+    const bool live = slab * kSlabRows < rows_ && group < weight_->layout.groups;
+    if (lane_index() < SlabTileShape::kStepScaleBytes / kPackBytes && step < plan_.steps) {
+      copy_async(stage + kStepCodeBytes + lane_index() * kPackBytes,
+                 slab_ + slab * weight_->slab_bytes + group * kSlabRows, live);
+    }
+  }
+
+  // Into the group's own table, which has room for one step.
+  HOTOPS_DEVICE void convert_scales(const char* stage, char* table) const {
+    constexpr int kMadeUp = shortfall<T>(Encoding::e2m1) - sum_shortfall<T>(Encoding::e2m1);
+    RowNumbers scales = read_e4m3(stage + kStepCodeBytes + lane_index() * kFactorRows);
+#pragma unroll
+    for (float& scale : scales.values) scale *= two_to_the(kMadeUp);
+    Pack<T>::round(scales).store(reinterpret_cast<T*>(table) + lane_index() * kFactorRows);
+    warp_barrier();
+  }
+
   HOTOPS_DEVICE void copy_tokens(int step, int stage) const {
 #pragma unroll 1
     for (int i = thread_index(); i < tokens_ * plan_.copied_packs.value(); i += thread_count()) {
@@ -244,7 +278,7 @@ class SlabTile {
     }
   }
 
-  // Each group runs this loop in the branch for its own format. fetch(stage) starts its next copies,
+  // Each group runs this loop in the branch for its own format. fetch(step, stage) starts its next copies,
   // and use(column, stage, place) multiplies, where x has that column at `place` in its ring.
   template <class Fetch, class Use>
   HOTOPS_DEVICE void run_steps(Fetch fetch, Use use) const {
@@ -254,8 +288,8 @@ class SlabTile {
     for (int step = 0; step < plan_.steps; ++step) {
       await_all_but(plan_.stages - 2);
       step > 0 && plan_.resident ? warp_barrier() : barrier_of_branches();
-      fetch(filling);
       const int coming = step + plan_.stages - 1;
+      fetch(coming, filling);
       if (!plan_.resident && coming < plan_.steps) copy_tokens(coming, filling);
       commit_copies();
       const int column = step * plan_.step_columns + own_column();
@@ -266,19 +300,37 @@ class SlabTile {
     }
   }
 
-  template <Encoding Kind>
+  // A factor holds for at least `Span` columns.
+  template <Encoding Kind, int Span, bool StreamsScales = false>
   HOTOPS_DEVICE void multiply_codes(Sums& sums, int token) const {
     constexpr int kSegmentBytes = code_bits(Kind) * kSlabLineBytes;
     constexpr int kGroupFactorBytes = kSlabs * factor_bytes(Kind);
-    const int shift = weight_->layout.group_shift;
-    const char* own_factors = table() + own_factor_offset(Kind);
+    const SlabLayout& layout = weight_->layout;
+    const int shift = StreamsScales ? 4 : layout.group_shift;
+    char* own_table = table() + (StreamsScales ? place_.remainder * 2 * SlabTileShape::kStepScaleBytes : 0);
     const T* own_row = token_ring() + token * plan_.token_stride;
     const int own_pack = lane_index() / 8 ^ (token & 7);
+    float2 super_scales[kSlabs];
+#pragma unroll
+    for (int slab = 0; StreamsScales && slab < kSlabs; ++slab) {
+      const auto* scales = layout.super_scales.at<float2>(slab_ + slab * weight_->slab_bytes, 0);
+      super_scales[slab] = slab * kSlabRows < rows_ ? scales[own_row_pair()] : float2{};
+    }
+
+    // A lone chain of sums would wait for each product before it.
+    constexpr bool kHasSpare = kSlabs * kTokens == 8;
+    Sums spare = {};
     CodeCursor cursor = cursor_at(plan_.stages - 1);
-    const auto fetch = [&](int stage) { copy_codes(cursor, own_stage(stage), kSegmentBytes); };
+    const auto fetch = [&](int step, int stage) {
+      copy_codes(cursor, own_stage(stage), kSegmentBytes);
+      if (StreamsScales) copy_scales(step, own_stage(stage));
+    };
     run_steps(fetch, [&](int column, int stage, int place) {
       const char* codes = own_stage(stage);
-      const char* factors = own_factors + (column >> shift) * kGroupFactorBytes;
+      const char* factors = own_table + own_factor_offset(Kind);
+      if (StreamsScales) convert_scales(codes, own_table);
+      if (!StreamsScales) factors += (column >> shift) * kGroupFactorBytes;
+      Factor held[kSlabs];
 #pragma unroll
       for (int segment = 0; segment < kSegments; ++segment) {
         uint32_t w[kSlabs][2][4];
@@ -292,8 +344,11 @@ class SlabTile {
                                                    slab * kSegments * kSegmentBytes);
           };
           decode_segment<T, Kind>(w[slab], line, [&](int within) {
-            const int group = (segment * kSegmentColumns + within) >> shift;
-            return factors + group * kGroupFactorBytes + slab * factor_bytes(Kind);
+            const int offset = segment * kSegmentColumns + within;
+            if (offset % Span == 0) {
+              held[slab] = load_factor<Kind>(factors + (offset >> shift) * kGroupFactorBytes + slab * factor_bytes(Kind));
+            }
+            return held[slab];
           });
         }
         const T* x = own_row + (own_pack ^ segment % 2 * 4) * 8 + place + segment / 2 * 64;
@@ -303,12 +358,20 @@ class SlabTile {
           load_matrices(inputs, x + 8 * n * plan_.token_stride);
 #pragma unroll
           for (int i = 0; i < 2 * kSlabs; ++i) {
-            mma<T>(sums[i % kSlabs][n], w[i % kSlabs][i / kSlabs], inputs[i / kSlabs * 2],
-                   inputs[i / kSlabs * 2 + 1]);
+            const int slab = i % kSlabs, half = i / kSlabs;
+            mma<T>((kHasSpare && half == 1 ? spare : sums)[slab][n], w[slab][half], inputs[2 * half], inputs[2 * half + 1]);
           }
         }
       }
     });
+
+#pragma unroll
+    for (int i = 0; i < kSlabs * kTokens / 2; ++i) {
+      const int slab = i % kSlabs, n = i / kSlabs / 4, j = i / kSlabs % 4;
+      if (kHasSpare) sums[slab][n][j] += spare[slab][n][j];
+      sums[slab][n][j] *= two_to_the(sum_shortfall<T>(Kind));
+      if (StreamsScales) sums[slab][n][j] *= j < 2 ? super_scales[slab].x : super_scales[slab].y;
+    }
   }
 
   HOTOPS_DEVICE const T* plain_row(int row) const {
@@ -340,7 +403,7 @@ class SlabTile {
         }
       }
     };
-    run_steps([](int /*stage*/) {}, [&](int column, int /*stage*/, int place) {
+    run_steps([](int /*step*/, int /*stage*/) {}, [&](int column, int /*stage*/, int place) {
 #pragma unroll 1
       for (int done = 0; rows_ > 0 && done < kColumns; done += kLoads * kSegmentColumns) {
         multiply_some(column, done, token_ring() + token * plan_.token_stride + place);

@@ -60,11 +60,12 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 1)
   const auto [half, offset] = tile_columns.split(tile.band() * Tile::kBandRows);
   tile.aim_at_weights(shared ? p.shared_views[half] : p.routed_view, expert,
                       first_column + offset + (shared ? 0 : half * p.width), columns - offset);
+  tile.prefetch_weights();
 
-  const int first_token = block.quotient * Tile::kTokens;  // of the shared expert
+  const int pass_tokens = plan.token_rows;
+  const int first_token = block.quotient * pass_tokens;  // of the shared expert
   const int count =
-      shared ? static_cast<int>(lesser(p.tokens - first_token, Tile::kTokens)) : members.count;
-  const int pass_tokens = lesser(plan.token_rows, Tile::kTokens);
+      shared ? static_cast<int>(lesser(p.tokens - first_token, pass_tokens)) : members.count;
 #pragma unroll 1
   for (int done = 0; done < count; done += pass_tokens) {
     const int tokens = lesser(count - done, pass_tokens);
@@ -121,6 +122,7 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 1)
   const int expert = expert_of(k);
   tile.aim_at_weights(k < 0 ? p.shared_views[0] : p.routed_view, greater(expert, 0), first_column,
                       expert < 0 ? 0 : p.hidden - first_column);
+  tile.prefetch_weights();
   tile.aim_at_tokens(p.slots(), [&](int slot) {
     return expert_of(k_of(slot)) < 0 ? nullptr : p.hidden_rows.at<T>(p.row_of(token, k_of(slot)));
   });
@@ -147,10 +149,10 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 1)
 void run(Call& call, const Problem& p, const SlabPolicy& policy) {
   const SlabTileShape& shape = kSlabTiles[policy.tile];
   const int tile_columns = policy.bands * shape.band_rows() / (p.is_up ? 2 : 1);
-  Units units(p, ceil_div(p.is_up ? p.width : p.hidden, tile_columns), shape.tokens);
+  Units units(p, ceil_div(p.is_up ? p.width : p.hidden, tile_columns), policy.token_rows);
   units.by_choice |= p.by_token;
   const int64_t blocks = units.blocks(p.experts);
-  const SlabLaunch plan(call.hardware(), p.needs, policy, blocks);
+  const SlabLaunch plan(p.needs, policy, blocks * policy.bands * shape.slabs);
   with_slab_tile<kExpertSlabTileCount>(p.dtype, policy.tile, [&](auto* tile) {
     launch(call, multiply_expert<std::remove_pointer_t<decltype(tile)>>, blocks, policy, p, units,
            Divisor(tile_columns), plan);
@@ -159,7 +161,7 @@ void run(Call& call, const Problem& p, const SlabPolicy& policy) {
 
 void run_token_down(Call& call, const TokenProblem& p, const SlabPolicy& policy) {
   const int64_t tiles = ceil_div(p.hidden, kSlabTiles[0].band_rows());
-  const SlabLaunch plan(call.hardware(), p.needs, policy, p.tokens * tiles);
+  const SlabLaunch plan(p.needs, policy, p.tokens * tiles * policy.bands);
   with_slab_tile<1>(p.dtype, policy.tile, [&](auto* tile) {
     launch(call, multiply_token_down<std::remove_pointer_t<decltype(tile)>>, p.tokens * tiles,
            policy, p, Divisor(tiles), plan);

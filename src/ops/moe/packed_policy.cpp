@@ -26,6 +26,11 @@ std::vector<SlabPolicy> candidates(const Hardware& /*hardware*/, const PackedTok
     policy.resident = true;
     policies.push_back(completed(policy, shape.needs, shape.other_bytes(),
                                  "the weights arrive while the up kernel still runs"));
+    if (getenv("HOTOPS_WIDE")) {
+      policy.prefetch_kib = 32768;
+      policy.stages = 2;
+      policies.push_back(completed(policy, shape.needs, shape.other_bytes(), ""));
+    }
   }
   policies.push_back(smallest_slab_policy(shape.needs, shape.slots(), shape.slots(), shape.other_bytes()));
   return policies;
