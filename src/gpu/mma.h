@@ -31,9 +31,10 @@ HOTOPS_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// The same place in shared memory, in a register. The compiler would derive it anew in every loop.
-HOTOPS_DEVICE char* held_in_register(char* shared) {
-  return static_cast<char*>(__cvta_shared_to_generic(shuffle(shared_address(shared), 0)));
+// A lane's place in shared memory, in a register. The compiler would derive it anew in every loop.
+template <class T>
+HOTOPS_DEVICE T* held_in_register(T* shared, int from_lane) {
+  return static_cast<T*>(__cvta_shared_to_generic(shuffle(shared_address(shared), from_lane)));
 }
 
 // Four 8 x 8 matrices from shared memory. Lane l names row l % 8 of matrix l / 8, and gets the word
@@ -73,9 +74,6 @@ HOTOPS_DEVICE void await_copies() {
 
 // Orders shared memory among a warp's lanes.
 HOTOPS_DEVICE void warp_barrier() { __syncwarp(); }
-
-// A block's barrier, for warps that reach it in different branches.
-HOTOPS_DEVICE void barrier_of_branches() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
 // Four e4m3 codes as two words of Float16, NaN included: bytes 0 and 1 and then 2 and 3, or
 // else the even bytes and then the odd ones.

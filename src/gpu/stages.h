@@ -12,19 +12,6 @@ HOTOPS_DEVICE int tile_offset(int row, int pack) {
   return row * Columns + (pack ^ (row & 7)) * 8;
 }
 
-// Waits until at most `pending` of this thread's batches of copies, or at most 4, are in flight.
-HOTOPS_DEVICE void await_all_but(int pending) {
-  if (pending < 2) {
-    if (pending == 0) await_copies<0>();
-    await_copies<1>();
-  } else if (pending < 4) {
-    if (pending == 2) await_copies<2>();
-    await_copies<3>();
-  } else {
-    await_copies<4>();
-  }
-}
-
 // Runs use(step, stage) for each step in turn, while fetch(step, stage) copies later steps into the
 // other stages of a ring of 2 to 6. The whole block calls it; the ring is free again on return.
 template <class Fetch, class Use>
@@ -34,7 +21,11 @@ HOTOPS_DEVICE void run_staged(int steps, int stages, Fetch fetch, Use use) {
 #pragma unroll 1
   for (int step = 1 - stages; step < steps; ++step) {
     if (step >= 0) {
-      await_all_but(stages - 2);
+      if (stages == 2) await_copies<0>();
+      if (stages == 3) await_copies<1>();
+      if (stages == 4) await_copies<2>();
+      if (stages == 5) await_copies<3>();
+      await_copies<4>();
       block_barrier();
     }
     if (step + stages - 1 < steps) fetch(step + stages - 1, filling);

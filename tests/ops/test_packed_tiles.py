@@ -45,13 +45,14 @@ def test_formats(target, half, name):
     check(target, call, every_policy=name in ("q5_0", "q6_k", "fp8"))
 
 
-@pytest.mark.parametrize("rows", [1, pytest.param(3000, marks=large)])
+@pytest.mark.parametrize("rows", [1, pytest.param(1000, marks=large)])
 @pytest.mark.parametrize("encoding", BITS)
 def test_every_code_is_exact(target, half, encoding, rows):
     codes = torch.arange(2 ** BITS[encoding]).to(uint8)
     codes = codes[(codes & 127 != 127) | (encoding != "e4m3")]
-    codes = codes[(torch.arange(512)[:, None] + torch.arange(64)) % len(codes)]
-    parts = dict(codes=codes, scales=torch.full([512, 2], 0.25), encoding=encoding, group_size=32)
+    count = 256 if rows == 1 else 4096
+    codes = codes[(torch.arange(count)[:, None] + torch.arange(64)) % len(codes)]
+    parts = dict(codes=codes, scales=torch.full([count, 2], 0.25), encoding=encoding, group_size=32)
     weight = hotops.pack_weight(**parts, dtype=half).to(target.device)
     columns = (torch.arange(rows) + 21) % 64
     x = torch.eye(64, dtype=half)[columns].to(target.device)
@@ -104,7 +105,7 @@ def test_experts(target, ways, tokens):
 @pytest.mark.parametrize("name", STREAMED)
 def test_formats_on_hopper(target, half, name):
     require_hopper(target)
-    call = with_packed_weights(calls.linear(half, 1100, 576, 1304, biased=True), (name, False))
+    call = with_packed_weights(calls.linear(half, 1000, 576, 3864, biased=True), (name, False))
     assert launches_of(target, call) == [("packed_product", "sm90")]
     check(target, call, every_policy=name in ("q5_0", "fp8"))
 
@@ -121,15 +122,17 @@ def exact_in_e4m3(x):
 @pytest.mark.parametrize(
     ("columns", "options"),
     [
-        ([1024, 128, 200], dict(extras=["biases", "residual"])),
-        ([720, 720], dict(extras=["biases"], activation="silu")),
+        ([3584, 128, 200], dict(extras=["biases", "residual"])),
+        ([1936, 1936], dict(extras=["biases"], activation="silu")),
     ],
     ids=["residual", "gated"],
 )
 def test_stacked_weights_on_hopper(target, half, way, columns, options):
     require_hopper(target)
-    call = with_packed_weights(calls.fused_linear(half, 1300, 704, columns, **options), way)
+    call = with_packed_weights(calls.fused_linear(half, 1000, 704, columns, **options), way)
     call = call.replace(x=exact_in_e4m3(call["x"]))
+    if "residual" in options["extras"]:
+        call = call.replace(out=call["residual"])
     assert launches_of(target, call) == [("packed_product", "sm90")]
     # The tensor cores keep 14 bits of a sum of FP8 products, which float16 would show.
     check(target, call, precision=bfloat16 if way[1] else None)
@@ -142,7 +145,9 @@ def test_groups_of_every_height_on_hopper(target, way):
     sizes = torch.tensor([0, *range(1, 140, 7), 0, 300, 128], dtype=torch.int32)
     x = exact_in_e4m3(torch.randn(int(sizes.sum()), 384, dtype=bfloat16))
     weights = torch.empty(len(sizes), 296, 384, dtype=bfloat16)
-    call = with_packed_weights(Call("moe_group_gemm", x=x, weights=weights, expert_sizes=sizes), way)
+    call = with_packed_weights(
+        Call("moe_group_gemm", x=x, weights=weights, expert_sizes=sizes), way
+    )
     assert launches_of(target, call) == [("packed_product", "sm90")]
     check(target, call)
 
@@ -150,7 +155,7 @@ def test_groups_of_every_height_on_hopper(target, way):
 @large
 def test_fp8_activations_are_rounded_by_row(target):
     require_hopper(target)
-    call = with_packed_weights(calls.linear(bfloat16, 1500, 512, 1024), ("fp8", True)).to("cuda")
+    call = with_packed_weights(calls.linear(bfloat16, 1000, 512, 4096), ("fp8", True)).to("cuda")
     x = call["x"]
     x[3], x[4, 7], x[5, 9] = 0, torch.nan, torch.inf
     scales = (x.float().abs().amax(1, keepdim=True) / 448).clamp(min=1e-30)
@@ -178,5 +183,9 @@ def test_many_tokens_for_each_expert(target, way):
 def test_a_large_weight_is_expanded_for_the_blas_in_parts(target):
     call = calls.fused_linear(bfloat16, 600, 8200, [4400], extras=["biases", "residual"])
     call = with_packed_weights(call, AWQ).to("cuda")
-    assert [kernel for kernel, _ in launches_of(target, call)] == ["linear", "embedding", "embedding"]
+    assert [kernel for kernel, _ in launches_of(target, call)] == [
+        "linear",
+        "embedding",
+        "embedding",
+    ]
     check(target, call, every_policy=False)

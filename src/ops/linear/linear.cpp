@@ -53,7 +53,8 @@ void run_on_blas(Call& call, const LinearShape& shape, const Tensor& out, const 
       count = is_packed(weight) ? lesser(weight.size(0) - row, most_rows) : weight.size(0);
       Tensor plain = weight;
       if (is_packed(weight)) {
-        if (!expanded) expanded = call.scratch(x.dtype, {lesser(shape.weight_rows, most_rows), shape.depth});
+        if (!expanded)
+          expanded = call.scratch(x.dtype, {lesser(shape.weight_rows, most_rows), shape.depth});
         plain = expanded.slice(0, 0, count);
         expand_rows(call, plain, weight, row);
       }
@@ -96,15 +97,16 @@ void run_packed(Call& call, const Tensor& out, const Tensor& x, const std::vecto
     problem = problem_of(input);
   }
   if (method != LinearMethod::blas) return packed_product_kernel.run(call, problem);
-  run_on_blas(call, {x.dtype, problem.rows, problem.weight_rows, problem.depth}, out, input, weights,
-              biases, fusions.activation, fusions.residual);
+  run_on_blas(call, {x.dtype, problem.rows, problem.weight_rows, problem.depth}, out, input,
+              weights, biases, fusions.activation, fusions.residual);
 }
 
 // Neighbours must be alike in how they take x. A GPU's tiles begin at whole slabs, and for a few
 // rows it takes plain weights along, which saves a launch.
 bool share_a_kernel(const Call& call, int64_t rows, const Tensor& first, const Tensor& second) {
   if (first.format.int8_activations != second.format.int8_activations) return false;
-  if (!call.on_gpu() || (!is_packed(first) && !is_packed(second))) return first.dtype == second.dtype;
+  if (!call.on_gpu() || (!is_packed(first) && !is_packed(second)))
+    return first.dtype == second.dtype;
   return first.size(0) % kSlabRows == 0 && (first.dtype == second.dtype || rows <= kMostMixedRows);
 }
 

@@ -161,9 +161,8 @@ void run_embedding(Call& call, const EmbeddingProblem& p) {
           p.read_segment(token, s, values);
           const int64_t first = int64_t{s} * kSegmentColumns;
           auto* to = p.out.at<decltype(type)>(token) + first;
-          for_each_vector(lesser(p.depth - first, kSegmentColumns), [&](int64_t i, auto count) {
-            store(to + i, load(values + i), count);
-          });
+          for_each_vector(lesser(p.depth - first, kSegmentColumns),
+                          [&](int64_t i, auto count) { store(to + i, load(values + i), count); });
         }
       }
     });

@@ -31,8 +31,9 @@ __global__ void __launch_bounds__(RowPolicy::kMaxThreads)
 void run(Call& call, const EmbeddingProblem& problem, const RowPolicy& policy) {
   const int64_t segment_blocks = ceil_div(problem.width, policy.threads / kSlabRows);
   with_pack(problem.dtype, policy.pack, [&](auto pack) {
-    launch(call, dequantise_rows<decltype(pack)>, ceil_div(problem.rows, kSlabRows) * segment_blocks,
-           policy, problem, static_cast<unsigned>(segment_blocks));
+    launch(call, dequantise_rows<decltype(pack)>,
+           ceil_div(problem.rows, kSlabRows) * segment_blocks, policy, problem,
+           static_cast<unsigned>(segment_blocks));
   });
 }
 

@@ -119,7 +119,8 @@ class GroupFactors {
 // `slab_factors` is the place of one slab's factors for one group.
 HOTOPS_DEVICE void store_factors(char* slab_factors, Encoding encoding, int first_row,
                                  const uint4 (&packs)[2]) {
-  auto* to = reinterpret_cast<uint4*>(slab_factors + first_row * factor_bytes(encoding) / kSlabRows);
+  auto* to =
+      reinterpret_cast<uint4*>(slab_factors + first_row * factor_bytes(encoding) / kSlabRows);
   to[0] = packs[0];
   if (is_integer(encoding)) to[1] = packs[1];
 }

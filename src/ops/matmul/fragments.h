@@ -80,7 +80,7 @@ HOTOPS_DEVICE uint32_t decode_two(uint32_t quad, int shift) {
 
 // The two fragments of one segment. line(i) loads the lane's two words of the segment's line i.
 // factor_of(column) gives the lane's factor for a column of the segment.
-template <class T, Encoding Kind, class Line, class FactorOf>
+template <class T, Encoding Kind, bool Scaled = true, class Line, class FactorOf>
 HOTOPS_DEVICE void decode_segment(uint32_t (*fragments)[4], Line line, FactorOf factor_of) {
   constexpr int kBits = code_bits(Kind);
   uint2 quads{};
@@ -102,7 +102,8 @@ HOTOPS_DEVICE void decode_segment(uint32_t (*fragments)[4], Line line, FactorOf 
     for (int j = 0; j < 4; ++j) {
       const uint32_t scale = repeat_half<T>(factor.scales, j % 2);
       fragments[i][j] =
-          is_integer(Kind)
+          !Scaled ? codes[j]
+          : is_integer(Kind)
               ? multiply_add_words<T>(codes[j], scale, repeat_half<T>(factor.addends, j % 2))
               : multiply_words<T>(codes[j], scale);
     }

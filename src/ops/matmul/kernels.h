@@ -40,7 +40,8 @@ struct EmbeddingProblem : RowShape {
   HOTOPS_INLINE void read_segment(int64_t token, int segment,
                                   float (&values)[kSegmentColumns]) const {
     const int64_t id = ids ? ids.integer(token) : token;
-    if (id >= 0 && id < weight_rows) return PackedRow(weight, layout, id).dequantise(segment, values);
+    if (id >= 0 && id < weight_rows)
+      return PackedRow(weight, layout, id).dequantise(segment, values);
     for (float& value : values) value = __builtin_nanf("");
   }
 };

@@ -53,11 +53,14 @@ PackedProblem packed_problem(const Tensor& out, const Tensor& x, const std::vect
     p.needs.include(weights[i], p.views[i]);
     p.needs.align_to(p.weight_rows);
     p.weight_rows += p.views[i].rows;
-    p.fp8_activations &= weights[i].format.fp8_activations &&
-                         p.views[i].layout.group_size >= lesser(2 * Sm90PackedTile::kDepth, p.depth);
+    p.fp8_activations &=
+        weights[i].format.fp8_activations &&
+        p.views[i].layout.group_size >= lesser(2 * Sm90PackedTile::kDepth, p.depth);
   }
+  p.needs.streamable &= p.weight_rows <= kMaxDepth;
   if (p.gated) p.needs.align_to(p.columns());
-  p.mappable = in_whole_packs(out, residual) && is_mappable(p, weights.size());
+  const bool adds_in_place = !residual || residual.data == out.data;
+  p.mappable = in_whole_packs(out) && adds_in_place && is_mappable(p, weights.size());
   return p;
 }
 

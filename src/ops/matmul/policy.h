@@ -2,7 +2,7 @@
 
 #include "core/selection.h"
 #include "ops/linear/method.h"
-#include "ops/matmul/slab_plan.h"
+#include "ops/matmul/slab_policies.h"
 
 namespace hotops {
 
@@ -29,7 +29,7 @@ struct PackedShape {
 };
 
 // With more rows, plain weights that are stacked with packed ones get a product of their own.
-constexpr int kMostMixedRows = 128;
+constexpr int kMostMixedRows = 64;
 
 // The streaming kernel's blocks add up a norm's squares in this much shared memory.
 constexpr int kNormExchangeBytes = 128;
@@ -46,13 +46,14 @@ struct Sm90PackedTile {
 struct PackedPolicy : SlabPolicy {
   static constexpr int kMaxPortableThreads = 256;
 
-  int tokens = 1;            // portable: rows of x that share one read of the weights
-  int cluster = 1;           // sm90: blocks that may load the weights together
-  bool fp8_inputs = false;   // sm90
-  int variant = 0;  // DEV
+  int tokens = 1;           // portable: rows of x that share one read of the weights
+  int cluster = 1;          // sm90: blocks that may load the weights together
+  bool fp8_inputs = false;  // sm90
+  int variant = 0;          // DEV
 
   std::string describe() const {
-    if (tier == GpuTier::sm90) return fields("cluster", cluster, "fp8_inputs", fp8_inputs, "variant", variant);
+    if (tier == GpuTier::sm90)
+      return fields("cluster", cluster, "fp8_inputs", fp8_inputs, "variant", variant);
     return tier == GpuTier::sm80 ? SlabPolicy::describe() : fields("tokens", tokens);
   }
 };
@@ -66,21 +67,5 @@ struct PackedMethodShape : PackedShape {
 
 std::vector<Method<LinearMethod>> candidates(const Hardware& hardware,
                                              const PackedMethodShape& shape);
-
-// What the blocks of one launch have to share among them.
-struct SlabWork {
-  const SlabNeeds& needs;
-  int64_t tokens;    // that a matrix usually meets
-  int64_t matrices;  // that are read
-  int64_t weight_rows;
-  bool gated;
-  int most_token_rows;  // that a matrix can meet
-  int tile_count;       // the first ones of kSlabTiles, which the kernel has
-  int other_bytes;      // of shared memory
-};
-
-bool can_stream(const Hardware& hardware, DType dtype, const SlabNeeds& needs);
-
-std::vector<SlabPolicy> slab_policies(const Hardware& hardware, const SlabWork& work);
 
 }  // namespace hotops

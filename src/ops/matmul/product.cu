@@ -32,7 +32,8 @@ HOTOPS_DEVICE void read_weights(const PackedProblem& p, int expert, int64_t row,
   const int part = p.part_of(row);
   const WeightView& view = p.views[part];
   if (!view.is_plain()) {
-    const PackedRow packed(view.slab(expert, 0), view.layout, row - p.weights.parts[part].first_row);
+    const PackedRow packed(view.slab(expert, 0), view.layout,
+                           row - p.weights.parts[part].first_row);
     return packed.dequantise(segment, weights);
   }
 #pragma unroll

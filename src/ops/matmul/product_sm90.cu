@@ -38,11 +38,11 @@ struct Arguments {
   Tiling tiling;
   int steps;
   int cluster;
-  int variant;
 };
 
-template <bool Fp8>
+template <bool Fp8, int V = 0>
 struct Storage {
+  static constexpr int kV = V;
   static constexpr bool kFp8 = Fp8;
   static constexpr int kDepth = Fp8 ? 2 * Layout::kDepth : Layout::kDepth;
   static constexpr int kSegments = kDepth / kSegmentColumns;
@@ -69,19 +69,22 @@ struct Half {
 };
 
 HOTOPS_DEVICE Half half_of(const Arguments& a, int first_column, int half) {
-  const int row = first_column + half * (a.p.gated ? static_cast<int>(a.groups.columns) : kHalfRows);
+  const int row =
+      first_column + half * (a.p.gated ? static_cast<int>(a.groups.columns) : kHalfRows);
   const int part = a.p.part_of(row);
   return {part, row - static_cast<int>(a.p.weights.parts[part].first_row)};
 }
 
 HOTOPS_DEVICE char* factors_of(const Arguments& a, int expert, int column_tile) {
-  return a.factors + (expert * a.tiling.column_tiles + column_tile) * a.p.views[0].layout.groups * a.group_bytes;
+  return a.factors + (expert * a.tiling.column_tiles + column_tile) * a.p.views[0].layout.groups *
+                         a.group_bytes;
 }
 
 // A block takes some groups of one tile. With FP8 activations a factor is a float32 scale, which
 // takes as much room as an integer's factor.
 template <class T>
-__global__ void find_factors(const __grid_constant__ Arguments a, unsigned group_blocks, bool as_floats) {
+__global__ void find_factors(const __grid_constant__ Arguments a, unsigned group_blocks,
+                             bool as_floats) {
   const auto tile = static_cast<int>(blockIdx.x / group_blocks);
   const int expert = tile / static_cast<int>(a.tiling.column_tiles);
   const int column_tile = tile % static_cast<int>(a.tiling.column_tiles);
@@ -102,7 +105,9 @@ __global__ void find_factors(const __grid_constant__ Arguments a, unsigned group
   await_previous_kernel();
   if (group >= view.layout.groups) return;
   const Encoding like = as_floats ? Encoding::int8 : view.layout.encoding;
-  store_factors(factors_of(a, expert, column_tile) + group * a.group_bytes + slab * factor_bytes(like), like, first_row, packs);
+  store_factors(
+      factors_of(a, expert, column_tile) + group * a.group_bytes + slab * factor_bytes(like), like,
+      first_row, packs);
 }
 
 template <class S>
@@ -111,7 +116,8 @@ HOTOPS_DEVICE void schedule(const Arguments& a, S& s) {
     if constexpr (S::kFp8) {
 #pragma unroll
       for (int row = lane_index(); row < Layout::kRows + lane_index(); row += kGroupLanes) {
-        if (row < tile.rows) s.row_scales[slot][row] = a.row_scales[input_index(a.groups, tile.first_row + row)];
+        if (row < tile.rows)
+          s.row_scales[slot][row] = a.row_scales[input_index(a.groups, tile.first_row + row)];
       }
     }
   });
@@ -140,7 +146,8 @@ HOTOPS_DEVICE void load_codes(const Arguments& a, S& s) {
       s.empty[ring.stage].wait(ring.parity ^ 1);
       if (!elect_one()) continue;
       full.arrive_expecting(kTileSlabs * slab_bytes + step_factor_bytes);
-      load_bytes(s.stages[ring.stage].factors, factors + (step * S::kDepth >> shift) * a.group_bytes, step_factor_bytes, full);
+      load_bytes(s.stages[ring.stage].factors,
+                 factors + (step * S::kDepth >> shift) * a.group_bytes, step_factor_bytes, full);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const CUtensorMap& map = a.codes[halves[half].part];
@@ -154,48 +161,39 @@ HOTOPS_DEVICE void load_codes(const Arguments& a, S& s) {
   }
 }
 
+// Each element gets one addition, so the result is the same in every run.
+template <class T>
+HOTOPS_DEVICE void add_in_memory(T* to, uint4 words) {
+#define HOTOPS_ADD(type)                                                                           \
+  asm volatile("red.global.add.noftz.v4." type " [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words.x), \
+               "r"(words.y), "r"(words.z), "r"(words.w)                                            \
+               : "memory")
+  if constexpr (kIsBFloat16<T>) {
+    HOTOPS_ADD("bf16x2");
+  } else {
+    HOTOPS_ADD("f16x2");
+  }
+#undef HOTOPS_ADD
+}
+
+// A residual is the result's own memory. Loading it would wait behind all the SM's copies of rows.
 template <class T, class S>
 HOTOPS_DEVICE void store_results(const Arguments& a, S& s, int storer) {
-  constexpr int kBatch = 4;  // rows in flight
   const int row_lanes = a.tiling.tile_columns / kPackLength;
   const int offset = lane_index() % row_lanes * kPackLength;
-  const int first = (storer * kGroupLanes + lane_index()) / row_lanes * kBatch;
-  const int stride = kStorers * kGroupLanes / row_lanes * kBatch;
+  const int first = (storer * kGroupLanes + lane_index()) / row_lanes;
+  const int stride = kStorers * kGroupLanes / row_lanes;
   Inbox inbox(s.orders);
   int parity = 0;
   for (Order order; inbox.take(order); parity ^= 1) {
     const int column = order.first_column + offset;
     const int rows = column < a.groups.columns ? order.rows : 0;
-    if (a.p.residual) {
-      const int64_t columns = lesser(a.groups.columns - order.first_column, Layout::kWeightRows);
-      for (int row = storer * kGroupLanes + lane_index(); row < order.rows; row += kStorers * kGroupLanes) {
-        prefetch(a.p.residual.at<T>(order.first_row + row) + order.first_column, columns * sizeof(T));
-      }
-    }
+    T* out = a.p.out.at<T>(order.first_row + first) + column;
     s.staged.wait(parity);
-#pragma unroll 1
-    for (int row = first; row < rows; row += stride) {
-      const auto staged = [&](int i) { return reinterpret_cast<const T*>(&s.results[row + i][offset]); };
-      Pack<T> packs[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (!a.p.residual) {
-          packs[i] = Pack<T>::load(staged(i));
-        } else if (row + i < rows) {
-          packs[i] = Pack<T>::stream(a.p.residual.at<T>(order.first_row + row + i) + column);
-        }
-      }
-      T* out = a.p.out.at<T>(order.first_row + row) + column;
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i, out += a.p.out.stride[0]) {
-        uint4& sum = packs[i].bits;
-        if (a.p.residual) {
-          const uint4 more = Pack<T>::load(staged(i)).bits;
-          const auto add = [](uint32_t x, uint32_t y) { return multiply_add_words<T>(x, power_of_two_word<T>(0), y); };
-          sum = {add(sum.x, more.x), add(sum.y, more.y), add(sum.z, more.z), add(sum.w, more.w)};
-        }
-        if (row + i < rows) __stwb(reinterpret_cast<uint4*>(out), sum);
-      }
+#pragma unroll 2
+    for (int row = first; row < rows; row += stride, out += stride * a.p.out.stride[0]) {
+      const uint4 words = *reinterpret_cast<const uint4*>(&s.results[row][offset]);
+      a.p.residual ? add_in_memory(out, words) : __stwb(reinterpret_cast<uint4*>(out), words);
     }
     s.stored.arrive();
   }
@@ -207,7 +205,7 @@ class Consumer {
   HOTOPS_DEVICE Consumer(const Arguments& a, S& s, int index) : a_(a), s_(s), index_(index) {}
 
   HOTOPS_DEVICE void run() {
-    if (index_ == 1 && a_.variant == 0) pass_turn(index_);
+    if (index_ == 1) pass_turn(index_);
     Inbox inbox(s_.orders);
     int parity = 1;
     for (Order order; inbox.open(order); inbox.close(), parity ^= 1) {
@@ -228,7 +226,7 @@ class Consumer {
       stage_results(order, s_.row_scales[inbox.slot()]);
       s_.staged.arrive();
     }
-    if (index_ == 0 && a_.variant == 0) await_turn(index_);
+    if (index_ == 0) await_turn(index_);
   }
 
  private:
@@ -240,21 +238,24 @@ class Consumer {
   HOTOPS_DEVICE static uint2 load_line(const Stage& stage, int half, int segment, int line) {
     constexpr int kSegmentBytes = Bits * kSlabLineBytes;
     const auto swizzled = [](int offset) { return offset ^ (offset >> 3 & 0x70); };
-    const int own = group_index() * S::kSegments * kSegmentBytes + line % 4 * kSlabLineBytes + own_row_pair() * 8;
+    const int own = group_index() * S::kSegments * kSegmentBytes + line % 4 * kSlabLineBytes +
+                    own_row_pair() * 8;
     const int start = segment * kSegmentBytes + line / 4 * 4 * kSlabLineBytes;
     // With 4 or 8 bits the two share no bit, which leaves less to compute.
-    const int offset = Bits % 4 == 0 ? (swizzled(own) ^ swizzled(start % 1024)) + start / 1024 * 1024 : swizzled(own + start);
+    const int offset = Bits % 4 == 0
+                           ? (swizzled(own) ^ swizzled(start % 1024)) + start / 1024 * 1024
+                           : swizzled(own + start);
     return *reinterpret_cast<const uint2*>(stage.codes[half] + offset);
   }
 
   // `body` starts some products, which have ended on return.
   template <class Body>
   HOTOPS_DEVICE void take_turn(Body body) {
-    if (a_.variant == 0) await_turn(index_);
+    await_turn(index_);
     begin_products();
     body();
     commit_products();
-    if (a_.variant == 0) pass_turn(index_);
+    pass_turn(index_);
     await_products<0>();
   }
 
@@ -273,7 +274,8 @@ class Consumer {
               const int column = (segment * kSegmentColumns + within) & -least_group(kKind);
               const int group = column >> layout.group_shift;
               const int slab = group * kTileSlabs + half * kHalfSlabs + group_index();
-              return load_factor<kKind>(stage.factors + slab * factor_bytes(kKind) + own_factor_offset(kKind));
+              return load_factor<kKind>(stage.factors + slab * factor_bytes(kKind) +
+                                        own_factor_offset(kKind));
             });
       }
     });
@@ -296,7 +298,8 @@ class Consumer {
   }
 
   HOTOPS_DEVICE void multiply_fp8(const Stage& stage, int rows) {
-    constexpr int kPartRows = Layout::kRows / 2;  // whose sums of one step fit the registers
+    constexpr int kPartRows =
+        S::kV ? Layout::kRows : Layout::kRows / 2;  // whose sums of one step fit the registers
     const Operand inputs = Operand::at(stage.inputs);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -308,7 +311,8 @@ class Consumer {
         codes[i / 2][i % 2 * 2 + 1] = words.y;
       }
       const int slab = half * kHalfSlabs + group_index();
-      const float2 scales = reinterpret_cast<const float2*>(stage.factors)[slab * 8 + own_row_pair()];
+      const float2 scales =
+          reinterpret_cast<const float2*>(stage.factors)[slab * 8 + own_row_pair()];
       pin(codes);
 #pragma unroll
       for (int first = 0; first < Layout::kRows; first += kPartRows) {
@@ -342,7 +346,8 @@ class Consumer {
     if (a_.p.biased) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const int64_t row = order.first_column + offset + i % 2 + i / 2 * (a_.p.gated ? a_.groups.columns : kHalfRows);
+        const int64_t row = order.first_column + offset + i % 2 +
+                            i / 2 * (a_.p.gated ? a_.groups.columns : kHalfRows);
         biases[i / 2][i % 2] = a_.p.weights.template bias<T>(lesser(row, a_.p.weight_rows - 1));
       }
     }
@@ -377,10 +382,10 @@ class Consumer {
   float sums_[2][Layout::kRows / 2];
 };
 
-template <class T, bool Fp8>
+template <class T, bool Fp8, int V = 0>
 __global__ void __launch_bounds__(Layout::kThreads, 1)
     multiply_packed_tiles(const __grid_constant__ Arguments a) {
-  using S = Storage<Fp8>;
+  using S = Storage<Fp8, V>;
   static_assert(sizeof(S) <= Layout::kSharedBytes);
   S& s = shared_storage<S>();
   if (thread_index() == 0) {
@@ -400,10 +405,10 @@ __global__ void __launch_bounds__(Layout::kThreads, 1)
 
   const int warpgroup = warpgroup_index();
   if (warpgroup < kConsumers) {
-    grow_registers<216>();
+    grow_registers<V ? 224 : 216>();
     Consumer<T, S>(a, s, warpgroup).run();
   } else {
-    shrink_registers<40>();
+    shrink_registers<V ? 32 : 40>();
     const int warp = shuffle(group_index(), 0) % kWarpgroupWarps;
     if (warpgroup == kConsumers) {
       gather_rows(s, a.groups, a.steps);
@@ -421,21 +426,30 @@ __global__ void __launch_bounds__(Layout::kThreads, 1)
 }
 
 // To the copy engine, the codes are [slabs][rows of 128 bytes].
-CUtensorMap map_of(const Call& call, const PackedProblem& p, const WeightView& view, int step_columns) {
+CUtensorMap map_of(const Call& call, const PackedProblem& p, const WeightView& view,
+                   int step_columns) {
   constexpr int kRowElements = kTileRowBytes / sizeof(Element);
   const SlabLayout& layout = view.layout;
   const int step_rows = step_columns / kSegmentColumns * layout.segment_bytes / kTileRowBytes;
-  return tensor_map(call, p.dtype, view.data + layout.codes_start,
-                    {{kRowElements, 1, kRowElements},
-                     {(layout.bytes - layout.codes_start) / kTileRowBytes, kRowElements, step_rows},
-                     {greater(p.experts, 1) * ceil_div(view.rows, kSlabRows), layout.bytes / 2, kHalfSlabs}});
+  return tensor_map(
+      call, p.dtype, view.data + layout.codes_start,
+      {{kRowElements, 1, kRowElements},
+       {(layout.bytes - layout.codes_start) / kTileRowBytes, kRowElements, step_rows},
+       {greater(p.experts, 1) * ceil_div(view.rows, kSlabRows), layout.bytes / 2, kHalfSlabs}});
 }
 
 void run(Call& call, const PackedProblem& p, const PackedPolicy& policy) {
   const int step_columns = policy.fp8_inputs ? Storage<true>::kDepth : Storage<false>::kDepth;
   const GroupGemmProblem groups = as_groups(call, p);
-  Arguments a{{}, p, groups, nullptr, nullptr, 0, Tiling(groups, Layout::kRows, kGranule, Layout::kWeightRows),
-              static_cast<int>(ceil_div(p.depth, step_columns)), policy.cluster, policy.variant};
+  Arguments a{{},
+              p,
+              groups,
+              nullptr,
+              nullptr,
+              0,
+              Tiling(groups, Layout::kRows, kGranule, Layout::kWeightRows),
+              static_cast<int>(ceil_div(p.depth, step_columns)),
+              policy.cluster};
   for (int part = 0; part < StackedWeights::kMaxParts && p.views[part].rows > 0; ++part) {
     a.codes[part] = map_of(call, p, p.views[part], step_columns);
   }
@@ -446,7 +460,8 @@ void run(Call& call, const PackedProblem& p, const PackedPolicy& policy) {
   with_half_type(p.dtype, [&](auto element) {
     constexpr int kBlockGroups = 8;
     const int group_blocks = ceil_div(layout.groups, kBlockGroups);
-    launch(call, find_factors<decltype(element)>, tiles * group_blocks, block_of(kBlockGroups * kGroupLanes), a, group_blocks, policy.fp8_inputs);
+    launch(call, find_factors<decltype(element)>, tiles * group_blocks,
+           block_of(kBlockGroups * kGroupLanes), a, group_blocks, policy.fp8_inputs);
   });
   if (policy.fp8_inputs) {
     const RoundedRows rounded = rounded_to_e4m3(call, p);
@@ -454,10 +469,14 @@ void run(Call& call, const PackedProblem& p, const PackedPolicy& policy) {
     a.groups.x.data = rounded.codes;
     a.groups.x.stride[0] = a.groups.depth = p.depth / 2;
   }
-  const int64_t blocks = persistent_blocks(call.hardware(), tile_count(groups, a.tiling), policy.cluster);
+  const int64_t blocks =
+      persistent_blocks(call.hardware(), tile_count(groups, a.tiling), policy.cluster);
   with_half_type(p.dtype, [&](auto element) {
     using T = decltype(element);
-    launch_clusters(call, policy.fp8_inputs ? multiply_packed_tiles<T, true> : multiply_packed_tiles<T, false>,
+    launch_clusters(call,
+                    policy.variant      ? multiply_packed_tiles<T, true, 1>
+                    : policy.fp8_inputs ? multiply_packed_tiles<T, true>
+                                        : multiply_packed_tiles<T, false>,
                     blocks, policy.cluster, policy, a);
   });
 }

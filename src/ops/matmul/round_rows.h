@@ -46,7 +46,8 @@ __global__ void round_rows(RoundedRows out, View<1> x, int64_t rows, int depth) 
       };
       return __nv_fp8x4_e4m3(float4{value(0), value(1), value(2), value(3)}).__x;
     };
-    *reinterpret_cast<uint4*>(out.codes + row * depth + column) = {quad(0), quad(1), quad(2), quad(3)};
+    *reinterpret_cast<uint4*>(out.codes + row * depth + column) = {quad(0), quad(1), quad(2),
+                                                                   quad(3)};
   }
 }
 

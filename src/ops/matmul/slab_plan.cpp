@@ -13,7 +13,8 @@ void SlabNeeds::include(const Tensor& weight, const WeightView& view) {
   const SlabLayout& layout = view.layout;
   streamable &= layout.suits_tensor_cores() && !weight.format.int8_activations && depth <= 1 << 20;
   if (!streamable) return;
-  const int64_t groups = ((round_up(depth, kSlabTiles[0].step_columns()) - 1) >> layout.group_shift) + 1;
+  const int64_t groups =
+      ((round_up(depth, kSlabTiles[kOneSlabTile].step_columns()) - 1) >> layout.group_shift) + 1;
   bits = greater(bits, code_bits(layout.encoding));
   streams_scales |= layout.streams_scales;
   if (layout.streams_scales) return;
@@ -29,29 +30,30 @@ void SlabNeeds::align_to(int64_t row) {
 SlabPlan::SlabPlan(const SlabNeeds& needs, const SlabPolicy& policy)
     : depth(static_cast<int>(needs.depth)),
       depth_groups(policy.depth_groups),
-      stages(policy.stages),
-      resident(policy.resident),
       token_rows(policy.token_rows) {
   const SlabTileShape& tile = kSlabTiles[policy.tile];
   const int groups = policy.bands * depth_groups;
   const int scale_bytes = needs.streams_scales ? SlabTileShape::kStepScaleBytes : 0;
   step_columns = depth_groups * tile.step_columns();
   steps = ceil_div(depth, step_columns);
-  token_stride = (resident ? steps : lesser(stages, steps)) * step_columns;
+  // The swizzle of x spans 64 columns.
+  panel_steps = round_up(ceil_div(steps, policy.panels), step_columns % 64 == 0 ? 1 : 2);
+  panel_columns = panel_steps * step_columns;
+  token_sums = groups * (tile.band_rows() + SlabTileShape::kSumPadding) + 2;
   group_bytes = SlabTileShape::kStepSegments * needs.bits * kSlabLineBytes + scale_bytes;
   stage_bytes = groups * group_bytes;
   plane_bytes = static_cast<int>(needs.plane_bytes);
-  const int64_t band_table = round_up(greater(tile.slabs * needs.table_bytes, depth_groups * 2 * scale_bytes), kLineBytes);
+  const int64_t band_table =
+      round_up(greater(tile.slabs * needs.table_bytes, depth_groups * 2 * scale_bytes), kLineBytes);
   table_bytes = static_cast<int>(band_table);
 
   // The planes pass through the stage that is filled last, and the sums take the place of it all.
-  const int64_t tables = kAddressBytes + int64_t{token_rows} * token_stride * 2;
+  const int64_t tables = kAddressBytes + int64_t{token_rows} * panel_columns * 2;
   const int64_t ring = tables + policy.bands * band_table;
-  const int64_t planes = ring + int64_t{lesser(stages - 1, steps)} * stage_bytes;
-  const int64_t last_stage =
-      greater(steps >= stages ? stage_bytes : 0, needs.plane_bytes * policy.bands * tile.slabs);
-  const int64_t sums = int64_t{groups} * lesser(token_rows, tile.tokens) *
-                       (tile.band_rows() + SlabTileShape::kSumPadding) * 4;
+  const int64_t planes = ring + int64_t{lesser(SlabTileShape::kStages - 1, steps)} * stage_bytes;
+  const int64_t last_stage = greater(steps >= SlabTileShape::kStages ? stage_bytes : 0,
+                                     needs.plane_bytes * policy.bands * tile.slabs);
+  const int64_t sums = int64_t{lesser(token_rows, tile.tokens)} * token_sums * 4;
   tables_at = static_cast<int>(tables);
   ring_at = static_cast<int>(ring);
   planes_at = static_cast<int>(planes);
@@ -68,10 +70,11 @@ SlabPolicy completed(SlabPolicy policy, const SlabNeeds& needs, int other_bytes,
   return policy;
 }
 
-SlabPolicy smallest_slab_policy(const SlabNeeds& needs, int bands, int token_rows, int other_bytes) {
+SlabPolicy smallest_slab_policy(const SlabNeeds& needs, int bands, int token_rows,
+                                int other_bytes) {
   SlabPolicy policy;
   policy.bands = bands;
-  policy.stages = 2;
+  policy.panels = static_cast<int>(ceil_div(needs.depth, 1024));
   policy.token_rows = token_rows;
   return completed(policy, needs, other_bytes, "the least shared memory");
 }

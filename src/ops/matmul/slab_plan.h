@@ -1,8 +1,8 @@
 // How a block of the streaming tensor-core product divides its work and its shared memory.
 //
 // A band is the few neighbouring slabs that one lane group multiplies. A block has some bands, and
-// for each some groups that share its depth. In a step, a group takes eight segments: all of
-// one slab, or fewer of each of several.
+// for each some groups that share its depth. In a step, a group takes four segments: all of one
+// slab, or fewer of each of several.
 #pragma once
 
 #include "ops/linear/stream_policy.h"
@@ -11,9 +11,10 @@
 namespace hotops {
 
 struct SlabTileShape {
-  static constexpr int kStepSegments = 8;
-  static constexpr int kStepScaleBytes = 256;  // where they stream with the codes
-  static constexpr int kSumPadding = 2;  // spreads the tokens' sums over the banks
+  static constexpr int kStages = 4;
+  static constexpr int kStepSegments = 4;
+  static constexpr int kStepScaleBytes = 128;  // where they stream with the codes
+  static constexpr int kSumPadding = 2;        // spreads the sums over the banks
 
   int tokens;
   int slabs;  // of a band
@@ -24,18 +25,20 @@ struct SlabTileShape {
   constexpr int registers() const { return 65536 / most_threads(); }
 };
 
-// {tokens, slabs}. The experts' kernel has only the first few.
-constexpr SlabTileShape kSlabTiles[] = {{8, 1}, {8, 2}, {8, 4}, {32, 2}, {16, 1}, {16, 2}};
+// {tokens, slabs}. The experts' kernel has the first three, and the dense one all but the first.
+constexpr SlabTileShape kSlabTiles[] = {{8, 4}, {8, 1}, {32, 2}, {16, 2}, {16, 1}};
 constexpr int kSlabTileCount = sizeof(kSlabTiles) / sizeof(SlabTileShape);
-constexpr int kExpertSlabTileCount = 4;
+constexpr int kFourSlabTile = 0;
+constexpr int kOneSlabTile = 1;
+constexpr int kManyTokensTile = 2;
 
 // The most that any of a launch's weights needs.
 struct SlabNeeds {
   int64_t depth = 0;
-  int bits = 0;              // of a packed weight's codes
-  int64_t plane_bytes = 0;   // of a slab
-  int64_t table_bytes = 0;   // of a slab's factors
-  int row_alignment = 128;   // no band of this many rows lies in two weights, or in gate and up
+  int bits = 0;             // of a packed weight's codes
+  int64_t plane_bytes = 0;  // of a slab
+  int64_t table_bytes = 0;  // of a slab's factors
+  int row_alignment = 128;  // no band of this many rows lies in two weights, or in gate and up
   bool streams_scales = false;
   bool streamable = true;
 
@@ -44,31 +47,30 @@ struct SlabNeeds {
 };
 
 struct SlabPolicy : Policy {
-  int tile = 0;  // an index into kSlabTiles
+  int tile = kOneSlabTile;  // an index into kSlabTiles
   int bands = 0;
   int depth_groups = 1;
-  int stages = 0;
-  int token_rows = 0;     // of x, in shared memory
-  bool resident = false;  // x lies there whole, and not in stages
-  int prefetch_kib = 0;   // of weights, asked into L2 while the kernel before still runs
+  int token_rows = 0;    // of x, in shared memory
+  int panels = 1;        // into which x's columns are cut
+  int prefetch_kib = 0;  // of weights, asked into L2 while the kernel before still runs
 
   std::string describe() const {
-    return fields("tokens", kSlabTiles[tile].tokens, "slabs", kSlabTiles[tile].slabs, "bands", bands,
-                  "depth_groups", depth_groups, "stages", stages, "token_rows", token_rows, "resident",
-                  resident, "prefetch_kib", prefetch_kib);
+    return fields("tokens", kSlabTiles[tile].tokens, "slabs", kSlabTiles[tile].slabs, "bands",
+                  bands, "depth_groups", depth_groups, "token_rows", token_rows, "panels", panels,
+                  "prefetch_kib", prefetch_kib);
   }
 };
 
 // Places are in bytes from the start of the tile's shared memory, which holds the rows' addresses.
 struct SlabPlan {
-  static constexpr int kAddressBytes = 512;
+  static constexpr int kAddressBytes = 256;
 
-  int depth, depth_groups, stages;
-  bool resident;
+  int depth, depth_groups, token_rows;
   int step_columns, steps;
-  int token_rows, token_stride;  // in elements
+  int panel_steps, panel_columns;
   int group_bytes, stage_bytes;  // of codes, in a stage
   int plane_bytes, table_bytes;  // of a slab, and of a band
+  int token_sums;                // floats
   int tables_at, ring_at, planes_at;
   int64_t shared_bytes;
 

@@ -39,21 +39,23 @@ struct Members {
 
 // Returns the unit's expert, or -1 if it has nothing to do. A token's result does not depend on its
 // place in the list, so any order will do.
-HOTOPS_DEVICE int list_members(const FewTokenArguments& p, const Units& units, int unit, Members& members) {
-  constexpr int kBatch = 4;  // loads in flight
+// A thread has `Batch` loads in flight.
+template <int Batch = 4>
+HOTOPS_DEVICE int list_members(const FewTokenArguments& p, const Units& units, int unit,
+                               Members& members) {
   const auto expert_of = [&](int choice) {
     const Divisor::Parts parts = units.topk.split(lesser(choice, units.choices - 1));
     return p.expert_of(parts.quotient, parts.remainder);
   };
-  const int of_own_choice = expert_of(unit);
+  const int of_own_choice = Batch > 1 || units.by_choice ? expert_of(unit) : 0;
   const int expert = units.by_choice ? of_own_choice : unit;
 #pragma unroll 1
-  for (int first = thread_index(); first < units.choices; first += kBatch * thread_count()) {
-    int experts[kBatch];
+  for (int first = thread_index(); first < units.choices; first += Batch * thread_count()) {
+    int experts[Batch];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) experts[i] = expert_of(first + i * thread_count());
+    for (int i = 0; i < Batch; ++i) experts[i] = expert_of(first + i * thread_count());
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
+    for (int i = 0; i < Batch; ++i) {
       const int choice = first + i * thread_count();
       if (choice >= units.choices || experts[i] != expert) continue;
       if (units.by_choice && choice < unit) atomic_add(&members.taken, 1);

@@ -169,8 +169,9 @@ void run_packed(Call& call, const Mixture& m, const ExpertsShape& shape,
   up.by_token = by_token;
   packed_up_kernel.run(call, up);
   if (!by_token) return packed_down_kernel.run(call, down);
-  packed_token_down_kernel.run(
-      call, {{{static_cast<const PackedExpertsShape&>(down)}, arguments}, down.routed_view, {down.shared_views[0]}});
+  packed_token_down_kernel.run(call, {{{static_cast<const PackedExpertsShape&>(down)}, arguments},
+                                      down.routed_view,
+                                      {down.shared_views[0]}});
 }
 
 void run_by_token(Call& call, const Mixture& m, const ExpertsShape& shape) {

@@ -233,8 +233,8 @@ void run(Call& call, const GroupGemmProblem& p, const GroupGemmPolicy& policy) {
   const int steps = static_cast<int>(ceil_div(p.depth, Layout::kDepth));
   const int64_t blocks = persistent_blocks(call.hardware(), tiling.most_tiles(p), policy.cluster);
   with_half_type(p.dtype, [&](auto element) {
-    launch_clusters(call, multiply_groups<decltype(element)>, blocks,
-                    policy.cluster, policy, Arguments{weights, p, tiling, steps, policy.cluster});
+    launch_clusters(call, multiply_groups<decltype(element)>, blocks, policy.cluster, policy,
+                    Arguments{weights, p, tiling, steps, policy.cluster});
   });
 }
 

@@ -1,6 +1,6 @@
 // What Hopper's products with plain and with packed weights share. A block stays on its SM and
-// takes every so-manyth tile. One warp finds the tiles and posts them as orders, a warpgroup gathers
-// their rows, and two consumer warpgroups take turns at the tensor cores.
+// takes every so-manyth tile. One warp finds the tiles and posts them as orders, a warpgroup
+// gathers their rows, and two consumer warpgroups take turns at the tensor cores.
 #pragma once
 
 #include "gpu/hopper.h"
@@ -133,15 +133,18 @@ HOTOPS_DEVICE void post_orders(Queue& queue, const GroupGemmProblem& p, const Ti
 template <class Storage>
 HOTOPS_DEVICE void gather_rows(Storage& s, const GroupGemmProblem& p, int steps) {
   constexpr int kPasses = decltype(s.orders)::kRows / kPassRows;
+  // A short queue needs its slot back, and so the sources take registers.
+  constexpr bool kClosesEarly = decltype(s.orders)::kSlots <= 2;
   Inbox inbox(s.orders);
   Ring<std::extent_v<decltype(s.stages)>> ring;
   for (Order order; inbox.open(order);) {
+    const Element* const* posted = s.orders.sources[inbox.slot()] + own_row();
     const Element* sources[kPasses];
+    if constexpr (kClosesEarly) {
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      sources[pass] = s.orders.sources[inbox.slot()][pass * kPassRows + own_row()];
+      for (int pass = 0; pass < kPasses; ++pass) sources[pass] = posted[pass * kPassRows];
+      inbox.close();
     }
-    inbox.close();
     for (int step = 0; step < steps; ++step, ring.advance()) {
       const uint32_t start = (step * kRowPacks + own_pack()) * kPackLength;
       const bool inside = start < static_cast<uint32_t>(p.depth);
@@ -149,12 +152,14 @@ HOTOPS_DEVICE void gather_rows(Storage& s, const GroupGemmProblem& p, int steps)
       s.empty[ring.stage].wait(ring.parity ^ 1);
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
-        const Element* const from = sources[pass] + (inside ? start : 0);
+        const Element* const from =
+            (kClosesEarly ? sources[pass] : posted[pass * kPassRows]) + (inside ? start : 0);
         if (pass * kPassRows < order.rows)
           copy_async(to + pass * kPassRows * kTileRowBytes, from, inside);
       }
       s.full[ring.stage].arrive_after_copies();
     }
+    if constexpr (!kClosesEarly) inbox.close();
   }
 }
 

@@ -35,7 +35,6 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 1)
     multiply_expert(const __grid_constant__ Problem p, Units units, Divisor tile_columns,
                     const __grid_constant__ SlabLaunch plan) {
   using T = typename Tile::Element;
-  MARK(0); // DEV
   const Divisor::Parts block = units.tiles.split(blockIdx.x);
   const int unit = block.quotient - units.shared;
   const bool shared = unit < 0;
@@ -49,18 +48,18 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 1)
   // The down kernel starts only once the up kernel is past its own wait, so its ids are final.
   const bool knows_expert = !p.is_up || shared;
   if (!knows_expert) await_previous_kernel();
-  MARK(1); // DEV
   const int expert = shared       ? 0
                      : p.by_token ? take_choice(p, units, unit, block.remainder == 0, members)
-                                  : list_members(p, units, unit, members);
+                     : units.choices <= thread_count() ? list_members<1>(p, units, unit, members)
+                                                       : list_members(p, units, unit, members);
   if (expert < 0) {
     if (knows_expert) await_previous_kernel();
     return;
   }
   const auto [half, offset] = tile_columns.split(tile.band() * Tile::kBandRows);
   tile.aim_at_weights(shared ? p.shared_views[half] : p.routed_view, expert,
-                      first_column + offset + (shared ? 0 : half * p.width), columns - offset);
-  tile.prefetch_weights();
+                      first_column + offset + (shared ? 0 : half * static_cast<int>(p.width)),
+                      columns - offset);
 
   const int pass_tokens = plan.token_rows;
   const int first_token = block.quotient * pass_tokens;  // of the shared expert
@@ -76,14 +75,19 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 1)
       if (!p.is_up) return p.hidden_rows.at<T>(row_of(member));
       return p.x.at<T>(shared ? first_token + member : units.topk.split(row_of(member)).quotient);
     });
-    if (knows_expert && done == 0) {
-      tile.fetch_weights_early();
-      await_previous_kernel();
-    } else {
+    // Whichever of the two fetches needs no wait comes first.
+    const bool waits = knows_expert && done == 0;
+    if (!waits) {
       block_barrier();
+      tile.fetch_tokens();
     }
-    MARK(2); // DEV
-    tile.fetch_tokens();
+    tile.fetch_weights();
+    if (waits) {
+      await_previous_kernel();
+      tile.fetch_tokens();
+      commit_copies();
+      await_copies<0>();
+    }
     tile.multiply();
 #pragma unroll 1
     for (int i = thread_index(); i < tokens * tile_columns.value(); i += thread_count()) {
@@ -91,10 +95,10 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 1)
       if (column >= columns) continue;
       float y = tile.sum(column, member);
       if (p.is_up) y = silu(y) * tile.sum(column + tile_columns.value(), member);
-      (p.is_up ? p.hidden_rows : p.y).at<T>(row_of(member))[first_column + column] = from_float<T>(y);
+      (p.is_up ? p.hidden_rows : p.y).at<T>(row_of(member))[first_column + column] =
+          from_float<T>(y);
     }
   }
-  FLUSH(); // DEV
 }
 
 // A few columns of one token's result: a band of each of its experts, their weighted sum and the
@@ -104,7 +108,6 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 1)
     multiply_token_down(const __grid_constant__ TokenProblem p, Divisor tiles,
                         const __grid_constant__ SlabLaunch plan) {
   using T = typename Tile::Element;
-  MARK(0); // DEV
   const Divisor::Parts block = tiles.split(blockIdx.x);
   const int token = block.quotient;
   const int first_column = block.remainder * Tile::kBandRows;
@@ -121,15 +124,12 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 1)
   const int k = k_of(tile.band());
   const int expert = expert_of(k);
   tile.aim_at_weights(k < 0 ? p.shared_views[0] : p.routed_view, greater(expert, 0), first_column,
-                      expert < 0 ? 0 : p.hidden - first_column);
-  tile.prefetch_weights();
+                      expert < 0 ? 0 : static_cast<int>(p.hidden) - first_column);
   tile.aim_at_tokens(p.slots(), [&](int slot) {
     return expert_of(k_of(slot)) < 0 ? nullptr : p.hidden_rows.at<T>(p.row_of(token, k_of(slot)));
   });
-  tile.fetch_weights_early();
-  MARK(1); // DEV
+  tile.fetch_weights();
   await_previous_kernel();
-  MARK(2); // DEV
 
   tile.fetch_tokens();
   const int column = first_column + thread_index();
@@ -139,11 +139,12 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 1)
                       : k >= 0          ? p.weights.load(token, k)
                       : p.shared_logits ? sigmoid(p.shared_logits.load(token))
                                         : 1;
+  commit_copies();
+  await_copies<0>();
   tile.multiply(share, /*own_token=*/true);
   if (!stores) return;
   p.out.at<T>(token)[column] =
       from_float<T>(tile.sum(thread_index(), 0, p.slots()) + to_float(residual));
-  FLUSH(); // DEV
 }
 
 void run(Call& call, const Problem& p, const SlabPolicy& policy) {
@@ -152,23 +153,22 @@ void run(Call& call, const Problem& p, const SlabPolicy& policy) {
   Units units(p, ceil_div(p.is_up ? p.width : p.hidden, tile_columns), policy.token_rows);
   units.by_choice |= p.by_token;
   const int64_t blocks = units.blocks(p.experts);
-  const SlabLaunch plan(p.needs, policy, blocks * policy.bands * shape.slabs);
-  with_slab_tile<kExpertSlabTileCount>(p.dtype, policy.tile, [&](auto* tile) {
+  const SlabLaunch plan(p.needs, policy);
+  with_slab_tile<0, kManyTokensTile + 1>(p.dtype, policy.tile, [&](auto* tile) {
     launch(call, multiply_expert<std::remove_pointer_t<decltype(tile)>>, blocks, policy, p, units,
            Divisor(tile_columns), plan);
   });
 }
 
 void run_token_down(Call& call, const TokenProblem& p, const SlabPolicy& policy) {
-  const int64_t tiles = ceil_div(p.hidden, kSlabTiles[0].band_rows());
-  const SlabLaunch plan(p.needs, policy, p.tokens * tiles * policy.bands);
-  with_slab_tile<1>(p.dtype, policy.tile, [&](auto* tile) {
+  const int64_t tiles = ceil_div(p.hidden, kSlabTiles[kOneSlabTile].band_rows());
+  const SlabLaunch plan(p.needs, policy);
+  with_slab_tile<kOneSlabTile, kOneSlabTile + 1>(p.dtype, policy.tile, [&](auto* tile) {
     launch(call, multiply_token_down<std::remove_pointer_t<decltype(tile)>>, p.tokens * tiles,
            policy, p, Divisor(tiles), plan);
   });
 }
 
-READER(trace_experts) // DEV
 HOTOPS_PROVIDE(packed_up_kernel, GpuTier::sm80, run);
 HOTOPS_PROVIDE(packed_down_kernel, GpuTier::sm80, run);
 HOTOPS_PROVIDE(packed_token_down_kernel, GpuTier::sm80, run_token_down);

@@ -1,7 +1,7 @@
 // The experts' kernels for packed weights and few tokens, on tensor cores.
 #pragma once
 
-#include "ops/matmul/policy.h"
+#include "ops/matmul/slab_policies.h"
 #include "ops/moe/few_tokens_policy.h"
 
 namespace hotops {
@@ -12,7 +12,9 @@ struct PackedExpertsShape : ExpertsShape {
   SlabNeeds needs;
 
   // Ahead of the tile's: a list of choices, and then the router's words.
-  HOTOPS_INLINE int list_bytes() const { return member_list_bytes(static_cast<int>(tokens * topk)); }
+  HOTOPS_INLINE int list_bytes() const {
+    return member_list_bytes(static_cast<int>(tokens * topk));
+  }
   HOTOPS_INLINE int other_bytes() const {
     return list_bytes() + round_up(4 * topk_words(routed_experts, topk), kLineBytes);
   }

@@ -14,7 +14,10 @@ void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, Site s
   emulator::together(emulator::multiply<T>, &mine, site);
 }
 
-inline char* held_in_register(char* shared) { return shared; }
+template <class T>
+T* held_in_register(T* shared, int /*from_lane*/) {
+  return shared;
+}
 
 inline void load_matrices(uint32_t (&m)[4], const void* row, Site site = {}) {
   emulator::MatrixRow mine{m, row};
@@ -46,7 +49,6 @@ void await_copies() {
 inline void warp_barrier(Site site = {}) {
   emulator::together([](void* const*) {}, nullptr, site);
 }
-inline void barrier_of_branches() { block_barrier(); }
 
 template <bool EvenThenOdd = false>
 void halves_of_codes(uint32_t& first, uint32_t& second, uint32_t codes) {
