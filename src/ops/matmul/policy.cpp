@@ -38,8 +38,7 @@ void add_sm90(std::vector<PackedPolicy>& policies, const PackedShape& shape) {
       rows_per_matrix(shape) > (shape.experts > 0 ? 64 : Sm90PackedTile::kRows);
   for (const bool paired : {shares_weights, !shares_weights}) {
     policy.cluster = paired ? 2 : 1;
-    for (policy.variant = policy.fp8_inputs; policy.variant >= 0; --policy.variant)
-      policies.push_back(policy);
+    policies.push_back(policy);
   }
 }
 

@@ -49,11 +49,9 @@ struct PackedPolicy : SlabPolicy {
   int tokens = 1;           // portable: rows of x that share one read of the weights
   int cluster = 1;          // sm90: blocks that may load the weights together
   bool fp8_inputs = false;  // sm90
-  int variant = 0;          // DEV
 
   std::string describe() const {
-    if (tier == GpuTier::sm90)
-      return fields("cluster", cluster, "fp8_inputs", fp8_inputs, "variant", variant);
+    if (tier == GpuTier::sm90) return fields("cluster", cluster, "fp8_inputs", fp8_inputs);
     return tier == GpuTier::sm80 ? SlabPolicy::describe() : fields("tokens", tokens);
   }
 };

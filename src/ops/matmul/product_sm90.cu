@@ -40,9 +40,8 @@ struct Arguments {
   int cluster;
 };
 
-template <bool Fp8, int V = 0>
+template <bool Fp8>
 struct Storage {
-  static constexpr int kV = V;
   static constexpr bool kFp8 = Fp8;
   static constexpr int kDepth = Fp8 ? 2 * Layout::kDepth : Layout::kDepth;
   static constexpr int kSegments = kDepth / kSegmentColumns;
@@ -298,8 +297,6 @@ class Consumer {
   }
 
   HOTOPS_DEVICE void multiply_fp8(const Stage& stage, int rows) {
-    constexpr int kPartRows =
-        S::kV ? Layout::kRows : Layout::kRows / 2;  // whose sums of one step fit the registers
     const Operand inputs = Operand::at(stage.inputs);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -314,28 +311,25 @@ class Consumer {
       const float2 scales =
           reinterpret_cast<const float2*>(stage.factors)[slab * 8 + own_row_pair()];
       pin(codes);
+      const auto multiply = [&](auto height) {
+        float part[decltype(height)::value / 2];
+        take_turn([&] {
 #pragma unroll
-      for (int first = 0; first < Layout::kRows; first += kPartRows) {
-        const auto multiply = [&](auto height) {
-          float part[decltype(height)::value / 2];
-          take_turn([&] {
-#pragma unroll
-            for (int k = 0; k < 4; ++k) {
-              wgmma<uint8_t>(part, codes[k], inputs + (first * kTileRowBytes + 32 * k), k > 0);
-            }
-          });
-          pin(part);
-#pragma unroll
-          for (int i = 0; i < height / 2; ++i) {
-            sums_[half][first / 2 + i] += part[i] * (i % 4 < 2 ? scales.x : scales.y);
+          for (int k = 0; k < 4; ++k) {
+            wgmma<uint8_t>(part, codes[k], inputs + 32 * k, k > 0);
           }
-        };
-        // The consumers have the same rows, so they skip the same turns.
-        if (rows > first + kPartRows - 2 * kGranule) {
-          multiply(std::integral_constant<int, kPartRows>{});
-        } else if (rows > first) {
-          with_height<2 * kGranule, kPartRows - 2 * kGranule, 2 * kGranule>(rows - first, multiply);
+        });
+        pin(part);
+#pragma unroll
+        for (int i = 0; i < height / 2; ++i) {
+          sums_[half][i] += part[i] * (i % 4 < 2 ? scales.x : scales.y);
         }
+      };
+      // The consumers have the same rows, so they skip the same turns.
+      if (rows > Layout::kRows - 2 * kGranule) {
+        multiply(std::integral_constant<int, Layout::kRows>{});
+      } else if (rows > 0) {
+        with_height<2 * kGranule, Layout::kRows - 2 * kGranule, 2 * kGranule>(rows, multiply);
       }
     }
   }
@@ -382,10 +376,10 @@ class Consumer {
   float sums_[2][Layout::kRows / 2];
 };
 
-template <class T, bool Fp8, int V = 0>
+template <class T, bool Fp8>
 __global__ void __launch_bounds__(Layout::kThreads, 1)
     multiply_packed_tiles(const __grid_constant__ Arguments a) {
-  using S = Storage<Fp8, V>;
+  using S = Storage<Fp8>;
   static_assert(sizeof(S) <= Layout::kSharedBytes);
   S& s = shared_storage<S>();
   if (thread_index() == 0) {
@@ -405,10 +399,10 @@ __global__ void __launch_bounds__(Layout::kThreads, 1)
 
   const int warpgroup = warpgroup_index();
   if (warpgroup < kConsumers) {
-    grow_registers<V ? 224 : 216>();
+    grow_registers<Fp8 ? 224 : 216>();
     Consumer<T, S>(a, s, warpgroup).run();
   } else {
-    shrink_registers<V ? 32 : 40>();
+    shrink_registers<Fp8 ? 32 : 40>();
     const int warp = shuffle(group_index(), 0) % kWarpgroupWarps;
     if (warpgroup == kConsumers) {
       gather_rows(s, a.groups, a.steps);
@@ -473,11 +467,9 @@ void run(Call& call, const PackedProblem& p, const PackedPolicy& policy) {
       persistent_blocks(call.hardware(), tile_count(groups, a.tiling), policy.cluster);
   with_half_type(p.dtype, [&](auto element) {
     using T = decltype(element);
-    launch_clusters(call,
-                    policy.variant      ? multiply_packed_tiles<T, true, 1>
-                    : policy.fp8_inputs ? multiply_packed_tiles<T, true>
-                                        : multiply_packed_tiles<T, false>,
-                    blocks, policy.cluster, policy, a);
+    launch_clusters(
+        call, policy.fp8_inputs ? multiply_packed_tiles<T, true> : multiply_packed_tiles<T, false>,
+        blocks, policy.cluster, policy, a);
   });
 }
 

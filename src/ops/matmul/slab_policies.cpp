@@ -7,8 +7,8 @@
 namespace hotops {
 namespace {
 
-constexpr int kUsualGroups = 8;   // of a block, where an SM has several
-constexpr int kMostGroups = 16;   // of a block that has its SM to itself
+constexpr int kUsualGroups = 8;     // of a block, where an SM has several
+constexpr int kMostGroups = 16;     // of a block that has its SM to itself
 constexpr int kCrowdedGroups = 24;  // of an SM; more leave no room for the next kernel's blocks
 constexpr int kLeastSteps = 2;
 
@@ -33,8 +33,9 @@ class Launches {
     if (!takes(tile)) return;
     SlabPolicy policy;
     policy.tile = tile;
-    policy.bands = static_cast<int>(round_up(
-        lesser(greater(bands, 1), ceil_div(work_.weight_rows, shape.band_rows())), work_.gated ? 2 : 1));
+    policy.bands = static_cast<int>(
+        round_up(lesser(greater(bands, 1), ceil_div(work_.weight_rows, shape.band_rows())),
+                 work_.gated ? 2 : 1));
     policy.token_rows = shape.tokens > 8 ? shape.tokens : lesser(work_.most_tokens, token_rows);
     policy.prefetch_kib = prefetch_kib;
     const int64_t steps = ceil_div(work_.needs.depth, shape.step_columns());
@@ -74,7 +75,9 @@ class Launches {
   std::vector<SlabPolicy> policies_;
 };
 
-int largest_power_of_two(int64_t most) { return static_cast<int>(next_power_of_two(greater(most, 1) + 1) / 2); }
+int largest_power_of_two(int64_t most) {
+  return static_cast<int>(next_power_of_two(greater(most, 1) + 1) / 2);
+}
 
 void add_for_one_token(Launches& launches, const Hardware& hardware, const SlabWork& work) {
   constexpr const char* kWhy = "enough groups to hide each other's waits, spread evenly";
@@ -97,7 +100,8 @@ void add_for_many_tokens(Launches& launches, const SlabWork& work) {
     const SlabTileShape& shape = kSlabTiles[tile];
     // Decoding a segment takes as many instructions as multiplying it by 40 tokens.
     const int64_t load = launches.units_per_sm(tile) * shape.slabs * (40 + shape.tokens);
-    if (launches.takes(tile) && shape.tokens / 2 < greater(work.tokens, 8)) loads.emplace_back(load, tile);
+    if (launches.takes(tile) && shape.tokens / 2 < greater(work.tokens, 8))
+      loads.emplace_back(load, tile);
   }
   std::sort(loads.begin(), loads.end());
   loads.resize(lesser(loads.size(), size_t{2}));
@@ -119,7 +123,8 @@ bool can_stream(const Hardware& hardware, DType dtype, const SlabNeeds& needs) {
 
 std::vector<SlabPolicy> policies_for_tiles(const Hardware& hardware, const SlabWork& work) {
   Launches launches(hardware, work);
-  work.most_tokens == 1 ? add_for_one_token(launches, hardware, work) : add_for_many_tokens(launches, work);
+  work.most_tokens == 1 ? add_for_one_token(launches, hardware, work)
+                        : add_for_many_tokens(launches, work);
   return launches.finish();
 }
 
@@ -132,7 +137,8 @@ std::vector<SlabPolicy> policies_for_experts(const Hardware& hardware, const Sla
   const int rows = work.gated && work.tokens <= 2 ? 4 : 8;
   // Four slabs share a group's prologue. Over short rows that gained 23%, and over long ones 3%
   // with eight bits; with four it lost 5%.
-  const bool prefers_four = slabs_per_sm >= 2 * kCrowdedGroups && (work.needs.depth <= 1024 || work.needs.bits == 8);
+  const bool prefers_four =
+      slabs_per_sm >= 2 * kCrowdedGroups && (work.needs.depth <= 1024 || work.needs.bits == 8);
   const auto add_four = [&] { launches.add(kFourSlabTile, work.gated ? 8 : 4, 1, kWhy, 0, rows); };
   if (prefers_four) add_four();
   const int split = 2 * slabs_per_sm <= kCrowdedGroups ? 2 : 1;
