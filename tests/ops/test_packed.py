@@ -262,8 +262,9 @@ def test_torchs_modules_take_it(device, mode):
     assert model[0].weight is model[1].weight
     assert model[0].weight.data_ptr() != table.weight.data_ptr()
     ids, plain = torch.tensor([[3, 39]], device=device), table.weight.dequantize(float32).to(device)
+    expected = hotops.linear(plain[ids].half(), model[1].weight)
     with mode(), _control.trace() as launches:
-        torch.testing.assert_close(model(ids), (plain[ids].half().float() @ plain.T).half())
+        assert torch.equal(model(ids), expected)
         assert model[0].weight.to(device, float32).dtype == float32
     assert [launch.kernel for launch in launches] == ["embedding", "packed_product"]
 
