@@ -8,10 +8,13 @@ from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 from vllm.v1.core.sched.scheduler import Scheduler
 
 from hotops import _control
-from hotops._vllm import pasts, releases
+from hotops._vllm import backends, releases
+from hotops._vllm.forward import FusedForward
 from tiny_models import CACHE_KINDS, FAMILIES
 from vllm_host.engines import (
+    HAS_RUNNER,
     HYBRID,
+    ON_CUDA,
     assert_all_ours,
     assert_right,
     checkpoint,
@@ -56,21 +59,25 @@ def test_a_cached_prefix_is_continued(tmp_path, family):
     assert_right(saved, outputs)
 
 
-def test_states_stored_part_way_through_a_prefill(tmp_path):
+def test_states_stored_part_way_through_a_prefill(tmp_path, monkeypatch):
     """Prompts end just before, at and after a block's end. A slow decay keeps their start alive."""
     saved = checkpoint(tmp_path, HYBRID)
     for name, weight in saved.model.named_parameters():
         if name.endswith("A_log"):
             weight.data.fill_(-6.0)
     saved.model.save_pretrained(saved.folder)
-    texts, limits = prompts([63, 64, 65, 129, 90]), dict(max_num_batched_tokens=512)
+    texts, builder = prompts([63, 64, 65, 129, 90]), backends._StateMetadataBuilder
+    graphs = dict(compilation_config=dict(cudagraph_capture_sizes=[8, 128, 512])) if ON_CUDA else {}
     with (
-        engine(saved, enable_prefix_caching=True, **limits) as llm,
-        mock.patch.object(pasts, "_checkpoints", wraps=pasts._checkpoints) as cut,
+        engine(saved, enable_prefix_caching=True, max_num_batched_tokens=512, **graphs) as llm,
+        mock.patch.object(builder, "_upload", autospec=True, side_effect=builder._upload) as cut,
     ):
+        if ON_CUDA and HAS_RUNNER:
+            monkeypatch.setattr(FusedForward, "__call__", lambda *_: pytest.fail("it was eager"))
         first, again = generate(llm, texts, 3), generate(llm, texts, 3)
         longer = generate(llm, [ids + ids[:20] for ids in texts], 3)
     assert cut.called == releases.installed().stores_checkpoints
+    assert not any(call.args[0]._table.any() for call in cut.mock_calls)  # A graph would read it.
     assert [output.num_cached_tokens for output in again][2:] == [64, 128, 64]
     assert_right(saved, first + again + longer)
 

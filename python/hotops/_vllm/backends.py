@@ -1,10 +1,11 @@
 """The back ends of attention and the delta net.
 
 Their metadata is vLLM's own persistent buffers, handed on as they are. So building it launches
-nothing, and whatever is derived from it is part of the step's graph.
+nothing but the upload of checkpoints, and whatever is derived from it is part of the step's graph.
 """
 
 import inspect
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -49,8 +50,8 @@ class Metadata(NamedTuple):
     max_seqlen: int
     is_decode: bool  # each row is a sequence
     block_size: int
-    cuts: Cuts | None
     longest_context: int
+    checkpoints: Tensor | None = None
 
 
 @_inheriting_no_capability
@@ -79,14 +80,35 @@ class MetadataBuilder(AttentionMetadataBuilder):
             longest,
             longest == 1 and tokens == common.num_reqs,
             self.kv_cache_spec.block_size,
-            releases.checkpoints_in(common),
             0 if self.graphs_serve_any_batch else common.max_seq_len,
         )
 
 
 class _StateMetadataBuilder(MetadataBuilder):
-    # A graph of any other batch would store no checkpoints.
+    # Only hotops' runner captures other batches, since vLLM's own is untested with them.
     _cudagraph_support = AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
+    _cuts: Cuts | None = None  # those in `_table`
+
+    @cached_property
+    def _table(self) -> Tensor:
+        """Not made with the cache, whose memory an engine discards when it sleeps."""
+        rows = self.vllm_config.scheduler_config.max_num_seqs
+        with torch.inference_mode(False):
+            return torch.zeros(rows, 2, dtype=torch.int64, device=self.device)
+
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, **_: Any) -> Metadata:
+        metadata = super().build(common_prefix_len, common_attn_metadata)
+        cuts = releases.checkpoints_in(common_attn_metadata)
+        if cuts or self._cuts:
+            self._upload(cuts or {})
+        if cuts or self.graphs_serve_any_batch:
+            return metadata._replace(checkpoints=self._table[: len(metadata.pages.block_tables)])
+        return metadata
+
+    def _upload(self, cuts: Cuts) -> None:
+        rows = [cuts.get(row, (0, 0)) for row in range(len(self._table))]
+        self._table.copy_(torch.tensor(rows, pin_memory=self._table.is_cuda), non_blocking=True)
+        self._cuts = dict(cuts)
 
 
 def keys_and_values(cache: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,11 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vllm.config import CUDAGraphMode
-from vllm.v1.worker.gpu.cudagraph_utils import (
-    BatchExecutionDescriptor,
-    CudaGraphManager,
-    ModelCudaGraphManager,
-)
+from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager, ModelCudaGraphManager
 
 
 def add_mixed_graphs(runner: Any) -> None:
@@ -56,9 +52,4 @@ class _TellingBuilders(CudaGraphManager):
 
 
 class BothKinds(ModelCudaGraphManager, _TellingBuilders):
-    stores_checkpoints = False  # in the step under way, which no graph can then run
-
-    def dispatch(self, num_reqs: int, num_tokens: int, *arguments: Any, **options: Any) -> Any:
-        if self.stores_checkpoints:
-            return BatchExecutionDescriptor(CUDAGraphMode.NONE, num_tokens, num_reqs)
-        return super().dispatch(num_reqs, num_tokens, *arguments, **options)
+    """The model's manager prepares each capture, and hands it on to `_TellingBuilders`."""

@@ -9,7 +9,7 @@ from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
 from hotops._layers import Attention, DeltaNet, PagedCache, Pages, Past, RecurrentState
 from hotops._layers.decoder import Mixer
-from hotops._vllm.backends import NULL_BLOCK, Cuts, Metadata, cache_scales, keys_and_values
+from hotops._vllm.backends import NULL_BLOCK, Metadata, cache_scales, keys_and_values
 
 
 def pasts_of(keepers: Sequence[Any], metadata: Sequence[Metadata | None]) -> list[Past]:
@@ -54,14 +54,8 @@ class _StatePlaces:
         if id(group) not in self._places:
             tables = group.pages.block_tables
             slots = (tables if self._column is None else tables.gather(1, self._column))[:, 0]
-            checkpoints = _checkpoints(group.cuts, slots) if group.cuts else None
-            self._places[id(group)] = slots, self._has_state, NULL_BLOCK, checkpoints
+            self._places[id(group)] = slots, self._has_state, NULL_BLOCK, group.checkpoints
         return self._places[id(group)]
-
-
-def _checkpoints(cuts: Cuts, slots: Tensor) -> Tensor:
-    rows = [cuts.get(row, (0, 0)) for row in range(len(slots))]
-    return torch.tensor(rows, pin_memory=slots.is_cuda).to(slots.device, non_blocking=True)
 
 
 def throwaway_past(mixer: Mixer, hidden: Tensor) -> Past:

@@ -109,7 +109,7 @@ def unknown_fields() -> list[str]:
 
 
 def checkpoints_in(batch: Any) -> Any:
-    """Of a batch's metadata, or of the scheduler's output."""
+    """Of a batch, or of its metadata."""
     return getattr(batch, "mamba_prefill_checkpoints", None)
 
 

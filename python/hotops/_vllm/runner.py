@@ -49,11 +49,18 @@ class Worker(VllmWorker):
 
 
 def _unless_replaying(build_metadata: Callable[..., Any]) -> Callable[..., Any]:
-    """A graph reads the buffers that it was captured with, and hotops' metadata is nothing else."""
+    """A graph reads the buffers that it was captured with, and hotops' metadata is nothing else.
+
+    Of those buffers, only the table of checkpoints is filled, and then cleared, by building.
+    """
+    had_checkpoints = False
 
     def build(batch: Any, mode: Any, *arguments: Any, **options: Any) -> Any:
-        is_replay = mode == CUDAGraphMode.FULL
-        return None if is_replay else build_metadata(batch, mode, *arguments, **options)
+        nonlocal had_checkpoints
+        has_checkpoints = bool(releases.checkpoints_in(batch))
+        is_ready = mode == CUDAGraphMode.FULL and not (has_checkpoints or had_checkpoints)
+        had_checkpoints = has_checkpoints
+        return None if is_ready else build_metadata(batch, mode, *arguments, **options)
 
     return build
 
@@ -74,7 +81,6 @@ class Runner(VllmRunner):
         return super()._dummy_run(*arguments, **options)
 
     def add_requests(self, scheduler_output: Any) -> None:
-        self.cudagraph_manager.stores_checkpoints = bool(releases.checkpoints_in(scheduler_output))
         # Without new requests, 0.25.1 would only upload the same sampling options again.
         if scheduler_output.scheduled_new_reqs:
             self._decoded = None
