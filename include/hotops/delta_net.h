@@ -49,9 +49,22 @@ void gated_delta_rule(Context& context, const Tensor& out, const DeltaInputs& in
                       const Tensor& state, const StatefulSequences& sequences,
                       std::optional<float> scale = {}, bool l2norm = true);
 
+// For speculative decoding: sequences that keep a state for each of up to N tokens, and resume from
+// the one that was accepted. The convolution's state then has N - 1 more columns.
+struct DraftStates {
+  Tensor slots;     // [S, N]; the first of each row also holds the convolution's state
+  Tensor accepted;  // [S]; how many of its last call's tokens a sequence keeps; 0: it has no drafts
+};
+
 // causal_conv1d of qkv, gated_delta_rule on its three parts, then rms_norm gated by z.
 void fused_delta_net(Context& context, const Tensor& out, const Tensor& qkv, const Tensor& z,
                      const Convolution& convolution, const DeltaGates& gates, const Norm& norm,
                      const Tensor& state, const StatefulSequences& sequences);
+
+// Without cu_seqlens, the sequences share the tokens equally, and one without drafts is padding.
+void fused_delta_net(Context& context, const Tensor& out, const Tensor& qkv, const Tensor& z,
+                     const Convolution& convolution, const DeltaGates& gates, const Norm& norm,
+                     const Tensor& state, const StatefulSequences& sequences,
+                     const DraftStates& drafts);
 
 }  // namespace hotops

@@ -2,10 +2,21 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 
 #include "hotops/hardware.h"
 
 namespace hotops {
+
+// The end of the work that a stream has captured into a graph so far.
+struct GraphEnd {
+  uint64_t capture = 0;
+  const void* node = nullptr;  // null while the graph is empty
+
+  bool operator==(const GraphEnd& other) const {
+    return capture == other.capture && node == other.node;
+  }
+};
 
 class GpuBackend {
  public:
@@ -18,6 +29,9 @@ class GpuBackend {
 
   // Waits for the stream and copies. Returns false, doing neither, during a graph's capture.
   virtual bool copy_to_host(void* host, const void* device, size_t bytes, void* stream) = 0;
+
+  // Absent unless the stream is capturing, and its next kernel would follow at most one node.
+  virtual std::optional<GraphEnd> graph_end(void* stream) = 0;
 
   // True for an emulator, which runs GPU kernels on CPU tensors.
   virtual bool takes_cpu_tensors() { return false; }

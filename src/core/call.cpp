@@ -8,6 +8,16 @@
 #include "hotops/error.h"
 
 namespace hotops {
+namespace {
+
+// This thread's latest kernel in a graph, and all that its call may write.
+struct CapturedKernel {
+  GraphEnd end;
+  std::vector<ByteRange> written;
+};
+thread_local CapturedKernel last_captured;
+
+}  // namespace
 
 Inspection& Inspection::of_this_thread() {
   thread_local Inspection inspection;
@@ -87,6 +97,24 @@ void Call::require_offsets(const char* name, const Tensor& cu_seqlens, int64_t t
   for (int64_t i = 1; i < cu_seqlens.size(0); ++i) {
     require_index(name, offsets.integer(i), offsets.integer(i - 1), tokens + 1);
   }
+}
+
+bool Call::is_settled(const std::vector<Tensor>& tensors) const {
+  if (!on_gpu() || plans_only()) return false;
+  if (!hardware().dependent_launch) return true;
+  const std::optional<GraphEnd> end = gpu_backend().graph_end(context_.stream(device_));
+  if (!end || end->node == nullptr) return end.has_value();
+  const auto is_written = [](const Tensor& tensor) {
+    return std::any_of(last_captured.written.begin(), last_captured.written.end(),
+                       [range = ByteRange(tensor)](const ByteRange& x) { return x.meets(range); });
+  };
+  return *end == last_captured.end && std::none_of(tensors.begin(), tensors.end(), is_written);
+}
+
+void Call::note_launch() const {
+  if (!hardware().dependent_launch) return;
+  if (const std::optional<GraphEnd> end = gpu_backend().graph_end(context_.stream(device_)))
+    last_captured = {*end, operands_.written_ranges()};
 }
 
 Tensor Call::scratch(DType dtype, std::initializer_list<int64_t> sizes) {

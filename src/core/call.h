@@ -57,6 +57,12 @@ class Call {
   // Throws unless a readable cu_seqlens rises from 0 to at most `tokens`.
   void require_offsets(const char* name, const Tensor& cu_seqlens, int64_t tokens);
 
+  // Whether the next kernel may read these before it waits for the previous one. That is known only
+  // in a graph, where the previous kernel is ours and writes none of them.
+  bool is_settled(const std::vector<Tensor>& tensors) const;
+  // After each launch of a kernel of ours.
+  void note_launch() const;
+
   // Dirty memory that lasts until the call ends.
   template <class T>
   T* scratch(int64_t count) {

@@ -37,6 +37,14 @@ void Operands::mark_written(size_t operand, std::initializer_list<const char*> i
   }
 }
 
+std::vector<ByteRange> Operands::written_ranges() const {
+  std::vector<ByteRange> ranges;
+  for (const Operand& operand : operands_) {
+    if (operand.written) ranges.push_back(operand.range);
+  }
+  return ranges;
+}
+
 void Operands::require_apart(const Operand& written, const Operand& other) const {
   const auto& allowed = written.in_place_of;
   const bool may_replace =

@@ -23,6 +23,8 @@ class Operands {
   // The op's kernels can write it in place of the inputs that are named.
   void mark_written(size_t operand, std::initializer_list<const char*> in_place_of);
 
+  std::vector<ByteRange> written_ranges() const;
+
  private:
   struct Operand {
     const char* name;

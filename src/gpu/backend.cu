@@ -78,6 +78,26 @@ class CudaBackend final : public GpuBackend {
     check(cudaStreamSynchronize(stream));
     return true;
   }
+
+  std::optional<GraphEnd> graph_end([[maybe_unused]] void* handle) override {
+#if CUDART_VERSION >= 12000
+    cudaStreamCaptureStatus status{};
+    unsigned long long capture = 0;
+    const cudaGraphNode_t* nodes = nullptr;
+    size_t count = 0;
+#if CUDART_VERSION >= 13000
+    const cudaGraphEdgeData* edges = nullptr;
+    check(cudaStreamGetCaptureInfo(static_cast<cudaStream_t>(handle), &status, &capture, nullptr,
+                                   &nodes, &edges, &count));
+#else
+    check(cudaStreamGetCaptureInfo(static_cast<cudaStream_t>(handle), &status, &capture, nullptr,
+                                   &nodes, &count));
+#endif
+    if (status == cudaStreamCaptureStatusActive && count <= 1)
+      return GraphEnd{capture, count == 1 ? nodes[0] : nullptr};
+#endif
+    return {};
+  }
 };
 
 CudaBackend backend;

@@ -69,14 +69,21 @@ HOTOPS_DEVICE Word load_once(const Word* address) {
 // - prefetches, and reads that only steer prefetches. Such a value may be stale, so it is checked
 //   to be in range, and is read again after the wait.
 // - reads of packed weights, which no kernel of ours writes.
+// - reads of tensors that `Call::is_settled` vouches for.
 // - reads of what was written two or more kernels ago, if the same op launched the kernel before.
 //   The next kernel starts only when all blocks of this one are past the wait, so by then every
 //   earlier kernel has ended.
-HOTOPS_DEVICE void await_previous_kernel() {
+// A kernel that lets the next one start later calls admit_next_kernel() then. Both may be repeated.
+HOTOPS_DEVICE void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900
-  cudaGridDependencySynchronize();
   cudaTriggerProgrammaticLaunchCompletion();
 #endif
+}
+HOTOPS_DEVICE void await_previous_kernel(bool admits_next = true) {
+#if __CUDA_ARCH__ >= 900
+  cudaGridDependencySynchronize();
+#endif
+  if (admits_next) admit_next_kernel();
 }
 
 // A hint to bring whole packs into L2. It cannot make a later load stale.

@@ -26,6 +26,7 @@ void launch_clusters(const Call& call, void (*kernel)(Parameters...), int64_t bl
     throw DeviceError(text(call.op(), ": a launch of ", grid.threads, " threads and ",
                            grid.shared_bytes, " bytes of shared memory failed: ", refusal));
   }
+  call.note_launch();
 }
 
 template <class... Parameters>

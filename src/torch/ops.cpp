@@ -107,10 +107,11 @@ void gated_delta_rule(Context& context, In out, In q, In k, In v, In g, In beta,
 void fused_delta_net(Context& context, In out, In qkv, In z, In a, In b, In conv_weight, In a_log,
                      In dt_bias, In norm_weight, In conv_state, In state, In slots,
                      Maybe cu_seqlens, Maybe conv_bias, float eps, Maybe has_state,
-                     int64_t pad_slot, Maybe checkpoints) {
+                     int64_t pad_slot, Maybe checkpoints, Maybe draft_slots, Maybe accepted) {
   hotops::fused_delta_net(context, out, qkv, z, {conv_weight, conv_state, conv_bias},
                           {a, b, a_log, dt_bias}, {norm_weight, eps}, state,
-                          {slots, cu_seqlens, has_state, pad_slot, checkpoints});
+                          {slots, cu_seqlens, has_state, pad_slot, checkpoints},
+                          {draft_slots, accepted});
 }
 
 void sample(Context& context, In ids, In logits, In seeds, In offsets, double temperature,
@@ -203,7 +204,7 @@ constexpr Op kOps[] = {
      "Tensor(a!) out, Tensor qkv, Tensor z, Tensor a, Tensor b, Tensor conv_weight, Tensor a_log, "
      "Tensor dt_bias, Tensor norm_weight, Tensor(b!) conv_state, Tensor(c!) state, Tensor slots, "
      "Tensor? cu_seqlens, Tensor? conv_bias, float eps, Tensor? has_state, int pad_slot, "
-     "Tensor? checkpoints=None"},
+     "Tensor? checkpoints=None, Tensor? draft_slots=None, Tensor? accepted=None"},
     {"sample", boxed<sample>,
      "Tensor(a!) ids, Tensor logits, Tensor seeds, Tensor offsets, float temperature, "
      "Tensor? temperatures, int top_k, Tensor? top_ks, float top_p, Tensor? top_ps, float min_p, "

@@ -52,7 +52,15 @@ class EmulatedBackend final : public GpuBackend {
     return true;
   }
 
+  // Kernels run one after the other here, so any launch may as well begin a graph.
+  std::optional<GraphEnd> graph_end(void* /*stream*/) override {
+    return questions_++ % 3 == 0 ? std::optional<GraphEnd>{} : GraphEnd{};
+  }
+
   Hardware card;
+
+ private:
+  unsigned questions_ = 0;
 };
 
 EmulatedBackend backend;

@@ -341,6 +341,23 @@ def fused_delta_net(
     )
 
 
+def with_drafts(call, accepted, columns):
+    """Each sequence of a `fused_delta_net` gets slots of its own, where only its past is finite."""
+    count, pool = len(accepted), len(call["state"])
+    own = pool + torch.randperm(count * columns).int().view(count, columns)
+    _, channels, past = call["conv_state"].shape
+    windows = nans(call.dtype, pool + own.numel(), channels, past + columns - 1)
+    windows[:pool, :, :past] = call["conv_state"]
+    state = torch.cat([call["state"], nans(torch.float32, own.numel(), *call["state"].shape[1:])])
+    for row, slot, kept in zip(own, call["slots"], accepted, strict=True):
+        if kept:
+            windows[row[0], :, kept - 1 : kept - 1 + past] = call["conv_state"][slot]
+            state[row[kept - 1]] = call["state"][slot]
+    return call.replace(
+        conv_state=windows, state=state, draft_slots=own, accepted=indices(accepted)
+    )
+
+
 def sample(dtype, rows, vocabulary, **options):
     return Call(
         "sample",

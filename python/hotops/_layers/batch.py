@@ -33,6 +33,7 @@ class Batch(NamedTuple):
     max_seqlen: int = 1
     image_features: Sequence[Tensor] = ()  # `[T, hidden]`, added after each of the first layers
     longest_context: int = 0  # at least, new tokens included; 0 in a graph that must serve any
+    uniform: bool = False  # every sequence verifies drafts, and has `max_seqlen` tokens
 
 
 class Pages(NamedTuple):
@@ -65,6 +66,8 @@ class RecurrentState(NamedTuple):
     pad_slot: int = -1
     checkpoints: Tensor | None = None  # of states to be stored part-way through a sequence
     projected: Tensor | None = None  # receives the inputs of `DeltaNet.mix`, to mix them again
+    draft_slots: Tensor | None = None  # these two as `fused_delta_net` takes them
+    accepted: Tensor | None = None
 
 
 # None for a block that keeps its past itself.

@@ -35,7 +35,7 @@ class DeltaNet(NamedTuple):
             projected = projected.index_select(1, self.column_order)
         if state.projected is not None:
             state.projected.copy_(projected)
-        mixed = self.mix(projected, batch.cu_seqlens, state)
+        mixed = self.mix(projected, None if batch.uniform else batch.cu_seqlens, state)
         return self.output.added_to(hidden, mixed.flatten(1), self.post_norm)
 
     def mix(self, projected: Tensor, cu_seqlens: Tensor | None, state: RecurrentState) -> Tensor:
@@ -58,6 +58,8 @@ class DeltaNet(NamedTuple):
             has_state=state.has_state,
             pad_slot=state.pad_slot,
             checkpoints=state.checkpoints,
+            draft_slots=state.draft_slots,
+            accepted=state.accepted,
         )
 
 

@@ -99,6 +99,8 @@ def fused_delta_net(
     has_state: Tensor | None = None,
     pad_slot: int = -1,
     checkpoints: Tensor | None = None,
+    draft_slots: Tensor | None = None,
+    accepted: Tensor | None = None,
 ) -> Tensor:
     """All that lies between a delta-net layer's projections. The result is shaped like `z`.
 
@@ -107,6 +109,9 @@ def fused_delta_net(
     `beta = sigmoid(b)`, then through `rms_norm` gated by `z`, `[T, v_heads, Dv]`.
     Without `cu_seqlens` each token is a sequence; one GPU kernel then does it all, given a
     convolution of at most 4 taps in `qkv`'s dtype.
+
+    A sequence whose `accepted` is positive has drafts. It resumes from the state in slot
+    `draft_slots[s, accepted[s] - 1]`, and stores the one after token i in `draft_slots[s, i]`.
     """
     require_tensors("fused_delta_net", z=z)
     out = z.new_empty(z.shape)
@@ -129,5 +134,7 @@ def fused_delta_net(
         has_state,
         pad_slot,
         checkpoints,
+        draft_slots,
+        accepted,
     )
     return out

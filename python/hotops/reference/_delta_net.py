@@ -1,6 +1,7 @@
 """The gated delta net."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -33,6 +34,17 @@ def _sequences(
             state[copy] = state[slot]
         if begin + cut < end:
             yield slice(begin + cut, end), state[slot]
+
+
+def _drafted(
+    cu_seqlens: Tensor, draft_slots: Tensor, accepted: Tensor, pad_slot: int
+) -> Iterator[tuple[int, int, int, list[int]]]:
+    """(first row, end, the accepted token's column, slots), for each live sequence with drafts."""
+    facts = zip(pairwise(cu_seqlens.tolist()), accepted.tolist(), draft_slots.tolist(), strict=True)
+    for (begin, end), kept, own in facts:
+        used = [*own[: end - begin], own[kept - 1]]
+        if kept and end > begin and all(slot >= 0 and slot != pad_slot for slot in used):
+            yield begin, end, kept - 1, own
 
 
 def _blank(like: Tensor, cu_seqlens: Tensor) -> Tensor:
@@ -123,7 +135,27 @@ def fused_delta_net(
     has_state: Tensor | None = None,
     pad_slot: int = -1,
     checkpoints: Tensor | None = None,
+    draft_slots: Tensor | None = None,
+    accepted: Tensor | None = None,
 ) -> Tensor:
+    if draft_slots is not None and accepted is not None:
+        inputs, weights = (qkv, z, a, b), (conv_weight, a_log, dt_bias, norm_weight)
+        mix = partial(fused_delta_net, conv_bias=conv_bias, eps=eps, pad_slot=pad_slot)
+        past = conv_weight.shape[1] - 1
+        slots = slots.masked_fill((accepted != 0) | (cu_seqlens is None), -1)
+        if cu_seqlens is None:
+            cu_seqlens = torch.arange(len(slots) + 1) * (len(qkv) // max(len(slots), 1))
+        states = conv_state[..., :past], state, slots, cu_seqlens
+        out = mix(*inputs, *weights, *states, has_state=has_state, checkpoints=checkpoints)
+        for begin, end, last, own in _drafted(cu_seqlens, draft_slots, accepted, pad_slot):
+            line = torch.cat([conv_state[own[0], :, last : last + past], qkv[begin:end].T], dim=1)
+            states_now = line[None, :, :past].clone(), state[own[last]][None].clone()
+            for t, slot in zip(range(begin, end), own, strict=False):
+                token = (x[t : t + 1] for x in inputs)
+                out[t] = mix(*token, *weights, *states_now, slots.new_zeros(1), pad_slot=-1)[0]
+                state[slot] = states_now[1][0]
+            conv_state[own[0], :, : line.shape[1] - 1] = line[:, 1:]
+        return out
     if cu_seqlens is None:
         cu_seqlens = torch.arange(len(qkv) + 1)
     _, v_heads, v_size, k_size = state.shape

@@ -13,7 +13,8 @@ void convolve(const ConvProblem& p, int64_t sequence, int64_t first_channel) {
   const int64_t channels = lesser(p.channels - first_channel, kChannels);
   const int64_t begin = p.sequences.start(sequence);
   const int64_t end = p.sequences.start(sequence + 1);
-  const int64_t slot = p.sequences.slot(sequence);
+  const Origin origin = p.sequences.origin(sequence);
+  const int64_t slot = origin.window_slot;
   if (slot < 0) {
     for (int64_t t = begin; t < end; ++t)
       std::fill_n(p.out.at<T>(t) + first_channel, channels, T{});
@@ -29,7 +30,7 @@ void convolve(const ConvProblem& p, int64_t sequence, int64_t first_channel) {
     bias[c] = p.bias ? p.bias.load(channel) : 0;
     for (int tap = 0; tap < p.taps; ++tap) weights[tap][c] = p.weight.load(channel, tap);
     for (int tap = 0; tap < past; ++tap) {
-      history[tap][c] = resumes ? *p.state.at<T>(slot, channel, tap) : T{};
+      history[tap][c] = resumes ? *p.state.at<T>(slot, channel, origin.window_column + tap) : T{};
     }
   }
   const auto input = [&](int64_t t) -> const T* {
@@ -49,13 +50,16 @@ void convolve(const ConvProblem& p, int64_t sequence, int64_t first_channel) {
     });
   }
 
-  for (const Checkpoint& at : {p.sequences.checkpoint(sequence), Checkpoint{end, slot}}) {
-    for (int tap = 0; at.slot >= 0 && tap < past; ++tap) {
-      const T* row = input(at.end - past + tap);
+  const auto keep = [&](int64_t to_slot, int64_t first, int64_t last) {
+    for (int64_t t = first; to_slot >= 0 && t < last; ++t) {
+      const T* row = input(t);
       for (int64_t c = 0; c < channels; ++c)
-        *p.state.at<T>(at.slot, first_channel + c, tap) = row[c];
+        *p.state.at<T>(to_slot, first_channel + c, t - first) = row[c];
     }
-  }
+  };
+  const Checkpoint checkpoint = p.sequences.checkpoint(sequence);
+  keep(checkpoint.slot, checkpoint.end - past, checkpoint.end);
+  keep(slot, (p.sequences.has_drafts(sequence) ? begin + 1 : end) - past, end);
 }
 
 void run(Call& call, const ConvProblem& p) {

@@ -65,13 +65,14 @@ void advance(PanelRow* state, int panel, int key_size, Token* tokens, int count)
   }
 }
 
-// One token is not worth two transposes: rows whose key axis is dense are updated where they lie.
-void advance_in_place(const DeltaRuleProblem& p, float* state, Token& token) {
+// One token is not worth two transposes: rows whose key axis is dense are updated as they lie.
+void advance_rows(const DeltaRuleProblem& p, const float* from, float* to, Token& token) {
   constexpr int kRowsAhead = 4;
   auto* const values = reinterpret_cast<float*>(token.values);
   const float decay = token.decay;
   for (int j = 0; j < p.value_size; ++j) {
-    float* const row = state + j * p.state.stride[2];
+    const float* const row = from + j * p.state.stride[2];
+    float* const next = to + j * p.state.stride[2];
     prefetch(row + kRowsAhead * p.state.stride[2], p.key_size);
     Floats recalled = {}, out = {};
     for_each_vector(p.key_size, [&](int64_t i, auto count) {
@@ -80,7 +81,7 @@ void advance_in_place(const DeltaRuleProblem& p, float* state, Token& token) {
     const float correction = token.rate * (values[j] - decay * sum_of(recalled));
     for_each_vector(p.key_size, [&](int64_t i, auto count) {
       const Floats updated = load(row + i, count) * decay + correction * load(token.k + i);
-      store(row + i, updated, count);
+      store(next + i, updated, count);
       out += updated * load(token.q + i);
     });
     values[j] = sum_of(out);
@@ -172,30 +173,39 @@ template <class T>
 void run_head(const DeltaRuleProblem& p, int64_t sequence, int head, PanelRow* memory) {
   const int64_t begin = p.sequences.start(sequence);
   const int64_t end = p.sequences.start(sequence + 1);
-  const int64_t slot = p.sequences.slot(sequence);
+  int64_t slot = p.sequences.origin(sequence).slot;
   if (slot < 0) {
     for (int64_t t = begin; t < end; ++t) std::fill_n(p.out.at<T>(t, head), p.value_size, T{});
     return;
   }
+  const bool has_drafts = p.sequences.has_drafts(sequence);
+  const auto slot_after = [&](int64_t t) {
+    return has_drafts ? p.sequences.draft_slots.integer(sequence, t - begin) : slot;
+  };
   Token tokens[kChunkTokens];
-  if (end - begin == 1 && p.state.stride[3] == 1 && p.sequences.resumes(sequence)) {
-    prepare<T>(p, begin, head, tokens[0]);
-    advance_in_place(p, p.state.at<float>(slot, head), tokens[0]);
-    return write_result<T>(p, begin, head, tokens[0]);
+  if ((end - begin == 1 || has_drafts) && p.state.stride[3] == 1 && p.sequences.resumes(sequence)) {
+    for (int64_t t = begin; t < end; slot = slot_after(t++)) {
+      prepare<T>(p, t, head, tokens[0]);
+      advance_rows(p, p.state.at<float>(slot, head), p.state.at<float>(slot_after(t), head),
+                   tokens[0]);
+      write_result<T>(p, t, head, tokens[0]);
+    }
+    return;
   }
   const Checkpoint checkpoint = p.sequences.checkpoint(sequence);
   const HeldState state(p, slot, head, memory);
   p.sequences.resumes(sequence) ? state.read() : state.clear();
-  for (int64_t first = begin; first < end; first += kChunkTokens) {
-    const auto count = static_cast<int>(lesser(end - first, kChunkTokens));
+  const int chunk = has_drafts ? 1 : kChunkTokens;
+  for (int64_t first = begin; first < end; first += chunk) {
+    const auto count = static_cast<int>(lesser(end - first, chunk));
     for (int t = 0; t < count; ++t) prepare<T>(p, first + t, head, tokens[t]);
     for (int panel = 0; panel < HeldState::panels(p); ++panel) {
       advance(state.panel(panel), panel, p.key_size, tokens, count);
     }
     for (int t = 0; t < count; ++t) write_result<T>(p, first + t, head, tokens[t]);
     if (first + count == checkpoint.end) HeldState(p, checkpoint.slot, head, memory).write();
+    if (has_drafts || first + count == end) HeldState(p, slot_after(first), head, memory).write();
   }
-  state.write();
 }
 
 void run(Call& call, const DeltaRuleProblem& p) {

@@ -9,10 +9,8 @@ Kernel<DeltaStepProblem, DeltaStepPolicy> delta_step_kernel("delta_step");
 
 namespace {
 
-void check_checkpoints(Call& call, const StatefulSequences& given, Sequences sequences,
-                       std::vector<bool>& taken) {
-  sequences.cu_seqlens = call.readable(given.cu_seqlens);
-  sequences.checkpoints = call.readable(given.checkpoints);
+// `sequences` is readable.
+void check_checkpoints(const Call& call, const Sequences& sequences, std::vector<bool>& taken) {
   for (int64_t s = 0; s < sequences.count; ++s) {
     const int64_t tokens = sequences.checkpoints.integer(s, 0);
     const int64_t slot = sequences.checkpoints.integer(s, 1);
@@ -26,25 +24,78 @@ void check_checkpoints(Call& call, const StatefulSequences& given, Sequences seq
   }
 }
 
-Sequences checked(Call& call, const StatefulSequences& given, int64_t tokens, int64_t slot_count) {
-  call.argument("slots", given.slots).integer().shape({given.cu_seqlens ? kAnySize : tokens});
+void take_slot(const Call& call, const char* name, int64_t slot, const Sequences& sequences,
+               std::vector<bool>& taken) {
+  if (slot < 0 || slot == sequences.pad_slot) return;
+  call.require_index(name, slot, 0, sequences.slot_count);
+  call.require(!taken[slot], name, " holds ", slot, " twice, needs one for each sequence");
+  taken[slot] = true;
+}
+
+// `sequences` is readable.
+void check_slots(const Call& call, const Sequences& sequences, std::vector<bool>& taken) {
+  for (int64_t s = 0; s < sequences.count; ++s) {
+    if (!sequences.has_drafts(s)) {
+      take_slot(call, "slots", sequences.slots.integer(s), sequences, taken);
+      continue;
+    }
+    const int64_t tokens = sequences.start(s + 1) - sequences.start(s);
+    call.require_index("accepted", sequences.accepted.integer(s), 0, sequences.draft_columns + 1);
+    call.require(tokens <= sequences.draft_columns, "draft_slots has ", sequences.draft_columns,
+                 " columns, needs one for each of a sequence's ", tokens, " tokens");
+    for (int column = 0; sequences.origin(s).slot >= 0 && column < sequences.draft_columns;
+         ++column)
+      take_slot(call, "draft_slots", sequences.draft_slots.integer(s, column), sequences, taken);
+    for (int column = 0; column < tokens; ++column) {
+      call.require_index("draft_slots", sequences.draft_slots.integer(s, column), INT64_MIN,
+                         sequences.slot_count);
+    }
+  }
+}
+
+// Returns how many tokens may have a state of their own.
+int check_drafts(const Call& call, const DraftStates& drafts) {
+  if (!drafts.slots && !drafts.accepted) return 1;
+  const Argument slots =
+      call.argument("draft_slots", drafts.slots).integer().shape({kAnySize, kAnySize});
+  call.argument("accepted", drafts.accepted).integer().shape({drafts.slots.size(0)});
+  const int64_t columns = drafts.slots.size(1);
+  if (columns < 1 || columns > kMaxDraftColumns)
+    slots.refuse(text(columns, " columns"), text("1 to ", kMaxDraftColumns));
+  return static_cast<int>(columns);
+}
+
+Sequences checked(Call& call, const StatefulSequences& given, int64_t tokens, int64_t slot_count,
+                  const DraftStates& drafts = {}) {
+  const int64_t needed = drafts.slots ? drafts.slots.size(0) : given.cu_seqlens ? kAnySize : tokens;
+  call.argument("slots", given.slots).integer().shape({needed});
   const int64_t count = given.slots.size(0);
   call.optional("cu_seqlens", given.cu_seqlens).integer().shape({count + 1});
   call.optional("has_state", given.has_state).dtype(DType::boolean).shape({count});
   call.optional("checkpoints", given.checkpoints).integer().shape({count, 2});
   call.require_offsets("cu_seqlens", given.cu_seqlens, tokens);
-  const View<1> slots = call.readable(given.slots);
-  std::vector<bool> taken(slots ? slot_count : 0);
-  for (int64_t s = 0; slots && s < count; ++s) {
-    const int64_t slot = slots.integer(s);
-    if (slot < 0 || slot == given.pad_slot) continue;
-    call.require_index("slots", slot, 0, slot_count);
-    call.require(!taken[slot], "slots holds ", slot, " twice, needs one for each sequence");
-    taken[slot] = true;
+  Sequences sequences{count,           tokens,         given.slots,    given.cu_seqlens,
+                      given.has_state, slot_count,     given.pad_slot, given.checkpoints,
+                      drafts.slots,    drafts.accepted};
+  if (drafts.slots) sequences.draft_columns = static_cast<int>(drafts.slots.size(1));
+  if (drafts.slots && !given.cu_seqlens) {
+    const int64_t length = count > 0 ? tokens / count : 0;
+    call.require(length * count == tokens && length <= sequences.draft_columns, "qkv has ", tokens,
+                 " tokens, needs cu_seqlens or the same number for each of draft_slots' ", count,
+                 " rows, at most ", sequences.draft_columns);
+    sequences.length = static_cast<int>(length);
   }
-  const Sequences sequences{count,           tokens,     given.slots,    given.cu_seqlens,
-                            given.has_state, slot_count, given.pad_slot, given.checkpoints};
-  if (slots && given.checkpoints) check_checkpoints(call, given, sequences, taken);
+
+  Sequences on_host = sequences;
+  on_host.slots = call.readable(given.slots);
+  if (!on_host.slots) return sequences;
+  on_host.cu_seqlens = call.readable(given.cu_seqlens);
+  on_host.checkpoints = call.readable(given.checkpoints);
+  on_host.draft_slots = call.readable(drafts.slots);
+  on_host.accepted = call.readable(drafts.accepted);
+  std::vector<bool> taken(slot_count);
+  check_slots(call, on_host, taken);
+  if (given.checkpoints) check_checkpoints(call, on_host, taken);
   return sequences;
 }
 
@@ -53,7 +104,7 @@ struct ConvNames {
 };
 
 void check_convolution(const Call& call, const ConvNames& names, const Tensor& x,
-                       const Convolution& conv) {
+                       const Convolution& conv, int draft_columns = 1) {
   const int64_t channels = x.size(1);
   const Argument weight = call.argument(names.weight, conv.weight);
   weight.dtype_or_float32(x.dtype).shape({channels, kAnySize});
@@ -61,7 +112,7 @@ void check_convolution(const Call& call, const ConvNames& names, const Tensor& x
   if (taps < 1 || taps > kMaxTaps) weight.refuse(text(taps, " taps"), text("1 to ", kMaxTaps));
   call.argument(names.state, conv.state)
       .dtype(x.dtype)
-      .shape({kAnySize, channels, taps - 1})
+      .shape({kAnySize, channels, taps - 1 + draft_columns - 1})
       .writable();
   call.optional(names.bias, conv.bias).dtype_or_float32(x.dtype).shape({channels});
 }
@@ -148,6 +199,13 @@ void gated_delta_rule(Context& context, const Tensor& out, const DeltaInputs& in
 void fused_delta_net(Context& context, const Tensor& out, const Tensor& qkv, const Tensor& z,
                      const Convolution& convolution, const DeltaGates& gates, const Norm& norm,
                      const Tensor& state, const StatefulSequences& sequences) {
+  fused_delta_net(context, out, qkv, z, convolution, gates, norm, state, sequences, {});
+}
+
+void fused_delta_net(Context& context, const Tensor& out, const Tensor& qkv, const Tensor& z,
+                     const Convolution& convolution, const DeltaGates& gates, const Norm& norm,
+                     const Tensor& state, const StatefulSequences& sequences,
+                     const DraftStates& drafts) {
   Call call("fused_delta_net", context, qkv.device);
   const Argument mixed = call.argument("qkv", qkv).floating().shape({kAnySize, kAnySize}).dense();
   const int64_t tokens = qkv.size(0);
@@ -163,7 +221,8 @@ void fused_delta_net(Context& context, const Tensor& out, const Tensor& qkv, con
                  text("2 * k_heads * ", key_size, " + ", heads * z.size(2),
                       ", where k_heads divides ", heads));
   }
-  check_convolution(call, {"conv_weight", "conv_state", "conv_bias"}, qkv, convolution);
+  check_convolution(call, {"conv_weight", "conv_state", "conv_bias"}, qkv, convolution,
+                    check_drafts(call, drafts));
   call.argument("conv_state", convolution.state).shape({state.size(0), kAnySize, kAnySize});
   call.argument("a", gates.a).floating().shape({tokens, heads});
   call.argument("b", gates.b).floating().shape({tokens, heads});
@@ -171,28 +230,40 @@ void fused_delta_net(Context& context, const Tensor& out, const Tensor& qkv, con
   call.argument("dt_bias", gates.dt_bias).floating().shape({heads});
   call.argument("norm_weight", norm.weight).dtype_or_float32(z.dtype).shape({z.size(2)}).dense();
   call.argument("out", out).like(z).dense().writable();
-  const Sequences batch = checked(call, sequences, tokens, state.size(0));
-  if (batch.count * heads == 0) return;
+  const Sequences batch = checked(call, sequences, tokens, state.size(0), drafts);
 
-  const Gates raw{gates.a, gates.b, gates.a_log, gates.dt_bias};
   DeltaNetMethodShape shape{delta_shape(z, key_heads, state)};
   shape.ragged = static_cast<bool>(sequences.cu_seqlens);
   shape.taps = convolution.weight.size(1);
   shape.mixed_dtypes = convolution.weight.dtype != qkv.dtype ||
                        (convolution.bias && convolution.bias.dtype != qkv.dtype);
-  if (call.on_gpu() && select_method(call, "delta_net_method", shape) == DeltaNetMethod::step) {
-    return delta_step_kernel.run(call, {{shape},
-                                        out,
-                                        z,
-                                        qkv,
-                                        static_cast<int>(convolution.weight.size(1)),
-                                        {convolution.weight, convolution.bias, convolution.state},
-                                        raw,
-                                        state,
-                                        norm,
-                                        batch,
-                                        default_scale(state)});
-  }
+  shape.has_drafts = static_cast<bool>(drafts.slots);
+  call.require(!shape.has_drafts || shape.suits_the_step(), "conv_weight has ", shape.taps,
+               " taps of ", name_of(convolution.weight.dtype), ", and drafts need at most ",
+               DeltaStepPolicy::kMaxTaps, ", with the weight and the bias in qkv's dtype");
+  if (batch.count * heads == 0) return;
+
+  const Gates raw{gates.a, gates.b, gates.a_log, gates.dt_bias};
+  const auto run_step = [&] {
+    const int longest = shape.ragged ? batch.draft_columns : greater(batch.length, 1);
+    const bool settled = call.is_settled({convolution.weight, convolution.bias, convolution.state,
+                                          state, sequences.slots, sequences.cu_seqlens,
+                                          sequences.has_state, drafts.slots, drafts.accepted});
+    delta_step_kernel.run(call, {{shape, batch.count, shape.has_drafts ? longest : 0},
+                                 out,
+                                 z,
+                                 qkv,
+                                 static_cast<int>(shape.taps),
+                                 {convolution.weight, convolution.bias, convolution.state},
+                                 raw,
+                                 state,
+                                 norm,
+                                 batch,
+                                 default_scale(state),
+                                 settled});
+  };
+  if (call.on_gpu() && select_method(call, "delta_net_method", shape) == DeltaNetMethod::step)
+    return run_step();
   const Tensor convolved = call.scratch(qkv.dtype, {tokens, qkv.size(1)});
   const Tensor q = convolved.slice(1, 0, key_columns).split(1, key_heads, key_size);
   const Tensor k = convolved.slice(1, key_columns, key_columns).split(1, key_heads, key_size);
@@ -205,6 +276,8 @@ void fused_delta_net(Context& context, const Tensor& out, const Tensor& qkv, con
   if (sequences.cu_seqlens) gated_norm.live_tokens = sequences.cu_seqlens.slice(0, batch.count, 1);
   gated_norm.token_rows = heads;
   if (tokens > 0) norm_kernel.run(call, gated_norm);
+  // A GPU's chain has taken the sequences with drafts for padding.
+  if (call.on_gpu() && shape.has_drafts) run_step();
 }
 
 }  // namespace hotops

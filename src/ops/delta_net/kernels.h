@@ -11,6 +11,13 @@ struct Checkpoint {
   int64_t slot = -1;
 };
 
+// Where a sequence's past lies.
+struct Origin {
+  int64_t slot = -1;  // of the recurrent state; -1 for padding
+  int64_t window_slot = -1;
+  int window_column = 0;
+};
+
 struct Sequences {
   int64_t count = 0;
   int64_t tokens = 0;
@@ -18,25 +25,48 @@ struct Sequences {
   int64_t slot_count = 0;
   int64_t pad_slot = -1;
   View<2> checkpoints;  // optional
+  View<2> draft_slots;  // optional, as `accepted` is
+  View<1> accepted;
+  int draft_columns = 1;
+  int length = 1;  // of each sequence, without cu_seqlens
 
   // Sequence s has the tokens from start(s) up to start(s + 1).
   HOTOPS_INLINE int64_t start(int64_t s) const {
-    return cu_seqlens ? lesser(greater(cu_seqlens.integer(s), 0), tokens) : s;
+    return cu_seqlens ? lesser(greater(cu_seqlens.integer(s), 0), tokens) : s * length;
   }
 
-  // -1 for padding, which changes no state and gives zeros.
+  HOTOPS_INLINE bool has_drafts(int64_t s) const {
+    return accepted && (!cu_seqlens || accepted.integer(s) != 0);
+  }
+
+  // -1 for padding, which changes no state and gives zeros. To a kernel that knows only of this
+  // slot, a sequence with drafts is padding too.
   HOTOPS_INLINE int64_t slot(int64_t s) const {
     const int64_t index = slots.integer(s);
-    return holds_state(index) ? index : -1;
+    return holds_state(index) && !has_drafts(s) ? index : -1;
+  }
+
+  HOTOPS_INLINE Origin origin(int64_t s) const {
+    if (!has_drafts(s)) return {slot(s), slot(s)};
+    const int64_t last = accepted.integer(s) - 1;
+    const int64_t own_tokens = start(s + 1) - start(s);
+    bool is_live = last >= 0 && last < draft_columns && own_tokens <= draft_columns;
+    Origin found{-1, draft_slots.integer(s, 0), static_cast<int>(last)};
+    for (int column = 0; column < draft_columns; ++column) {
+      const int64_t index = draft_slots.integer(s, column);
+      if (column == last) found.slot = index;
+      if (column == last || column < own_tokens) is_live &= holds_state(index);
+    }
+    return is_live && own_tokens > 0 ? found : Origin{};
   }
 
   // If not, its state starts from zeros. A sequence without tokens changes no state.
   HOTOPS_INLINE bool resumes(int64_t s) const {
-    return !has_state || *has_state.at<uint8_t>(s) != 0;
+    return !has_state || *has_state.at<uint8_t>(s) != 0 || has_drafts(s);
   }
 
   HOTOPS_INLINE Checkpoint checkpoint(int64_t s) const {
-    if (!checkpoints) return {};
+    if (!checkpoints || has_drafts(s)) return {};
     const int64_t length = checkpoints.integer(s, 0);
     const int64_t index = checkpoints.integer(s, 1);
     const bool fits = length > 0 && length <= start(s + 1) - start(s);
@@ -91,7 +121,7 @@ struct DeltaRuleProblem : DeltaRuleShape {
   bool l2norm = true;
 };
 
-// The whole of fused_delta_net for one token a sequence. GPU only.
+// The whole of fused_delta_net for one token a sequence, or for those with drafts. GPU only.
 struct DeltaStepProblem : DeltaStepShape {
   View<2> out, z;  // [T, v_heads], then dense
   View<1> qkv;     // [T], then dense
@@ -102,6 +132,7 @@ struct DeltaStepProblem : DeltaStepShape {
   NormFactor norm;
   Sequences sequences;
   float scale = 1;
+  bool settled = false;  // all but qkv, z and the gates' inputs may be read before the wait
 };
 
 extern Kernel<ConvProblem, ConvPolicy> conv_kernel;

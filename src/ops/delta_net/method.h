@@ -15,6 +15,9 @@ struct DeltaNetMethodShape : DeltaShape {
   bool ragged = false;  // a sequence may have any number of tokens
   int64_t taps = 0;
   bool mixed_dtypes = false;  // the convolution's weight or bias is wider than its input
+  bool has_drafts = false;
+
+  bool suits_the_step() const { return taps <= DeltaStepPolicy::kMaxTaps && !mixed_dtypes; }
 
   std::string describe() const { return DeltaShape::describe() + " " + fields("ragged", ragged); }
 };
@@ -24,7 +27,8 @@ inline std::vector<Method<DeltaNetMethod>> candidates(const Hardware& /*hardware
   using M = Method<DeltaNetMethod>;
   constexpr M kStep{DeltaNetMethod::step, "step", "one token per sequence needs only one kernel"};
   constexpr M kChain{DeltaNetMethod::chain, "chain", "takes any lengths and any convolution"};
-  if (shape.ragged || shape.taps > DeltaStepPolicy::kMaxTaps || shape.mixed_dtypes) return {kChain};
+  if (shape.ragged || !shape.suits_the_step()) return {kChain};
+  if (shape.has_drafts) return {kStep};
   return {kStep, kChain};
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <utility>
 
 #include "core/policy.h"
 
@@ -9,6 +10,7 @@ namespace hotops {
 
 constexpr int kMaxTaps = 8;
 constexpr int kMaxDeltaHeadSize = 256;
+constexpr int kMaxDraftColumns = 64;
 
 struct ConvShape {
   DType dtype = DType::float32;
@@ -76,21 +78,32 @@ struct DeltaShape {
   }
 };
 
-struct DeltaStepShape : DeltaShape {};
+struct DeltaStepShape : DeltaShape {
+  int64_t sequence_count = 0;
+  int longest = 0;  // tokens of a sequence with drafts; 0 if the call has none
+
+  std::string describe() const {
+    return DeltaShape::describe() + (longest > 0 ? " " + fields("longest", longest) : "");
+  }
+};
 
 // The value heads of one key head share its convolution state, so they run in one block or cluster.
 struct DeltaStepPolicy : Policy {
   static constexpr int kMaxThreads = 1024;
+  static constexpr int kMaxDraftThreads = 512;
   static constexpr int kMaxTaps = 4;
+  static constexpr int kDraftTile = 4;
 
   int pack = 1;
   int cluster = 1;      // blocks a key head
   int early_rows = 0;   // of a block's state, prefetched while the kernel before still runs
   int hint_floats = 0;  // each round's rows are prefetched in pieces of so many; 0: not at all
+  int tile = 1;         // tokens that share one read of the state: 1 or kDraftTile
 
   std::string describe() const {
     return fields("pack", pack, "cluster", cluster, "early_rows", early_rows, "hint_floats",
-                  hint_floats);
+                  hint_floats) +
+           (tile > 1 ? " " + fields("tile", tile) : "");
   }
 };
 
@@ -98,13 +111,15 @@ inline std::vector<DeltaStepPolicy> candidates(const Hardware& hardware,
                                                const DeltaStepShape& shape) {
   constexpr int kMaxCluster = 8;
   std::vector<DeltaStepPolicy> policies;
+  int tile = shape.longest > 1 ? DeltaStepPolicy::kDraftTile : 1;
   const auto add = [&](int cluster, int threads, int early_rows, int hint_floats, const char* why) {
     const int heads = shape.heads_per_key() / cluster;
     const int floats = 2 * kMaxDeltaHeadSize + heads * (3 * shape.value_size + 2);
     DeltaStepPolicy policy;
     policy.threads = threads;
-    policy.registers = 64;
-    policy.shared_bytes = floats * 4;
+    policy.registers = shape.longest > 0 ? 128 : 64;
+    policy.shared_bytes = tile * round_up(floats, 4) * 4;
+    policy.tile = tile;
     policy.why = why;
     policy.pack = pack_length(hardware, DType::float32, shape.aligned_state);
     policy.cluster = cluster;
@@ -114,11 +129,16 @@ inline std::vector<DeltaStepPolicy> candidates(const Hardware& hardware,
   };
   if (hardware.tier == GpuTier::sm90) {
     // In a cluster each channel needs a thread to hold its window until all have read it.
-    const bool clusters =
-        shape.heads_per_key() <= kMaxCluster && 2 * shape.key_size + shape.value_size <= 512;
-    if (clusters && shape.tokens * shape.value_heads <= hardware.sms) {
+    const bool clusters = shape.heads_per_key() <= kMaxCluster && shape.longest <= tile &&
+                          2 * shape.key_size + shape.value_size <= 512;
+    if (clusters && shape.sequence_count * shape.value_heads <= hardware.sms) {
       add(/*cluster=*/shape.heads_per_key(), /*threads=*/512, /*early_rows=*/shape.value_size,
           /*hint_floats=*/0, "few sequences: one block per value head");
+    }
+    // With drafts, blocks of 512 would each have an SM to themselves.
+    if (shape.longest > 0) {
+      add(/*cluster=*/1, /*threads=*/256, /*early_rows=*/0, /*hint_floats=*/32,
+          "one block per key head");
     }
     // Prefetching more than a round ahead would crowd L2: with the whole state prefetched, batch 64
     // took 160 us on an H200.
@@ -130,6 +150,10 @@ inline std::vector<DeltaStepPolicy> candidates(const Hardware& hardware,
   }
   for (const int threads : {512, 256}) {
     add(/*cluster=*/1, threads, /*early_rows=*/0, /*hint_floats=*/0, "one block per key head");
+  }
+  if (std::exchange(tile, 1) > 1) {
+    add(/*cluster=*/1, /*threads=*/256, /*early_rows=*/0, /*hint_floats=*/0,
+        "the least shared memory");
   }
   return policies;
 }

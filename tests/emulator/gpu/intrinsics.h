@@ -109,7 +109,10 @@ Word load_once(const Word* address) {
   return *address;
 }
 
-inline void await_previous_kernel() { emulator::awaited_previous_kernel = true; }
+inline void admit_next_kernel() {}
+inline void await_previous_kernel(bool /*admits_next*/ = true) {
+  emulator::awaited_previous_kernel = true;
+}
 
 inline void prefetch(const void* address, int bytes) { emulator::check_prefetch(address, bytes); }
 inline void prefetch_line(const void* /*address*/) {}
