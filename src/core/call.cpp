@@ -100,8 +100,7 @@ void Call::require_offsets(const char* name, const Tensor& cu_seqlens, int64_t t
 }
 
 bool Call::is_settled(const std::vector<Tensor>& tensors) const {
-  if (!on_gpu() || plans_only()) return false;
-  if (!hardware().dependent_launch) return true;
+  if (!on_gpu() || plans_only() || !hardware().dependent_launch) return false;
   const std::optional<GraphEnd> end = gpu_backend().graph_end(context_.stream(device_));
   if (!end || end->node == nullptr) return end.has_value();
   const auto is_written = [](const Tensor& tensor) {

@@ -119,6 +119,7 @@ void paged_attention(Context& context, const Tensor& out, const Tensor& query, c
   check_pages(call, problem, sequences);
   if (problem.window_left >= 0)
     problem.most_keys = lesser(problem.most_keys, problem.window_left + 1);
+  problem.settled = call.is_settled({sequences.seq_lens, sequences.block_tables});
   if (query.elements() > 0) decode_attention_kernel.run(call, problem);
 }
 

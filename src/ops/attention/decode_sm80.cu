@@ -254,13 +254,12 @@ __global__ void __launch_bounds__(AttentionPolicy::kMaxThreads, D == 256 ? 1 : 2
                                    : p.value_cache.at<Stored>(0, 0, by_head.remainder);
   const int64_t block_stride = finds_keys ? p.key_cache.stride[0] : p.value_cache.stride[0];
   const int64_t key_stride = finds_keys ? p.key_cache.stride[1] : p.value_cache.stride[1];
-  await_previous_kernel();
+  if (!p.settled) await_previous_kernel();
 
   const int keys = key_count(p, sequence);
   const KeyRange range = pieces.piece(visible_keys(p, keys - 1, keys), by_piece.remainder);
   const bool idle = range.begin >= range.end;
-  if (pieces.values != nullptr && idle) return;
-  const float slope = slope_of(p, first_head + lesser(g, heads - 1));
+  if (pieces.values != nullptr && idle) return await_previous_kernel();
   const int step_keys = group_count() * kKeys;
   const int own_first = range.begin + group_index() * kKeys;
   const auto page_of = [&](int step) {
@@ -270,6 +269,8 @@ __global__ void __launch_bounds__(AttentionPolicy::kMaxThreads, D == 256 ? 1 : 2
 
   // Each step's pages are looked up one step before its copies start.
   int64_t block = idle ? 0 : p.block_tables.integer(sequence, page_of(0).quotient);
+  await_previous_kernel();
+  const float slope = slope_of(p, first_head + lesser(g, heads - 1));
   if (group_index() < 2 && !idle) {
     const int head = 4 * group_index() + lane / 8;
     copy_four_rows<T, D>(queries, 4 * group_index(),

@@ -25,6 +25,7 @@ struct AttentionArguments {
   int window_left = -1;         // negative: unlimited
   int window_right = -1;        // the same; 0 if causal
   View<1> alibi_slopes, sinks;  // optional; any floating dtype
+  bool settled = false;         // seq_lens and block_tables may be read before the wait
 };
 
 template <class Shape>

@@ -22,10 +22,11 @@ __global__ void __launch_bounds__(kThreads) merge(AnyAttention p, Pieces pieces,
   const int64_t first_piece = int64_t{block.quotient} * pieces.launched;
   const bool inside = column < p.head_size;
   const bool stores = inside && lane == 0;
-  await_previous_kernel();
+  // Both are older than the kernel that made the pieces.
   const int keys = key_count(p, row.quotient);
   const Floats<4> gates =
       stores ? load_gates<T>(p, row.quotient, row.remainder, column) : Floats<4>{};
+  await_previous_kernel();
   const auto exists = [&](int index) {
     const KeyRange range = pieces.piece(visible_keys(p, keys - 1, keys), index);
     return inside && range.begin < range.end;

@@ -48,6 +48,7 @@ struct LinearProblem : LinearShape {
   View<1> residual;                          // optional; may be out
   NormFactor norm;                           // if `normed`; the normalised x is rounded
   View<1> norm_out;                          // optional, and only if `normed`
+  bool settled = false;                      // the weights may be read before the wait
 };
 
 // On the CPU it takes any number of rows, and is never `normed`.

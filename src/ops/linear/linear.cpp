@@ -100,6 +100,7 @@ void run_packed(Call& call, const Tensor& out, const Tensor& x, const std::vecto
     problem.normed = true;
     problem.norm = fusions.norm;
     problem.norm_out = fusions.norm_out;
+    problem.needs.suits_lone_rows &= fusions.norm.weight.dtype == x.dtype;
   } else if (fusions.norm.weight) {
     input = run_norm(call, x, fusions);
     problem = problem_of(input);
@@ -258,6 +259,7 @@ void run_linear(Call& call, const Tensor& out, const Tensor& x, const std::vecto
   problem.x = input;
   problem.activation = fusions.activation;
   problem.residual = fusions.residual;
+  problem.settled = call.is_settled(weights);
   linear_kernel.run(call, problem);
 }
 

@@ -57,14 +57,15 @@ __global__ void __launch_bounds__(ProductPolicy::kMaxScalarThreads,
   const T* x[Tokens];
 #pragma unroll
   for (int t = 0; t < Tokens; ++t) x[t] = p.x.at<T>(lesser(first_token + t, p.rows - 1));
-  ahead.start<T>(p);
+  PairSlice<P, Packs> slice;
+  const bool is_early = p.settled && ahead.is_in_first_wave();
+  is_early ? slice.load(rows.first, rows.second, start, depth) : ahead.start<T>(p);
   if (p.normed && blockIdx.x == 0 && P::kLength > 1 && thread_index() == 0) {
     prefetch(p.norm.weight.data, depth * size_of(p.norm.weight.dtype));
   }
   await_previous_kernel();
 
   // Normalise the tokens into shared memory, under the first loads of weights.
-  PairSlice<P, Packs> slice;
   auto* partial_sums = shared_memory<Floats<2>>();  // [2][groups][Tokens]
   if (p.normed) {
     T* staged = reinterpret_cast<T*>(partial_sums + 2 * group_count() * Tokens);
@@ -74,12 +75,12 @@ __global__ void __launch_bounds__(ProductPolicy::kMaxScalarThreads,
       const bool copies = p.norm_out && tile_start == 0 && first_token + t < p.rows;
       T* copy = copies ? p.norm_out.at<T>(first_token + t) : nullptr;
       stage_normalised<P>(p, x[t], staged + t * depth, copy, exchange + t * group_count(), [&] {
-        if (t == 0) slice.load(rows.first, rows.second, start, depth);
+        if (t == 0 && !is_early) slice.load(rows.first, rows.second, start, depth);
       });
       x[t] = staged + t * depth;
     }
     block_barrier();
-  } else {
+  } else if (!is_early) {
     slice.load(rows.first, rows.second, start, depth);
   }
 

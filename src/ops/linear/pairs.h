@@ -96,10 +96,12 @@ class WeightPrefetch {
                      : 0;
   }
 
+  HOTOPS_DEVICE bool is_in_first_wave() const { return blockIdx.x < blocks_; }
+
   template <class T>
   HOTOPS_DEVICE void start(const LinearProblem& p) const {
     const int64_t pair = int64_t{blockIdx.x} * tile_pairs_ + thread_index() / 2;
-    if (row_bytes_ > 0 && blockIdx.x < blocks_ && thread_index() < 2 * tile_pairs_ &&
+    if (row_bytes_ > 0 && is_in_first_wave() && thread_index() < 2 * tile_pairs_ &&
         pair < p.pairs()) {
       prefetch(p.weights.row<T>(row_of_pair(p, pair, thread_index() % 2)), row_bytes_);
     }

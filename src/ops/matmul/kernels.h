@@ -51,6 +51,10 @@ struct EmbeddingProblem : RowShape {
 extern Kernel<PackedProblem, PackedPolicy> packed_product_kernel;
 extern Kernel<EmbeddingProblem, RowPolicy> embedding_kernel;
 
+namespace gpu {
+void run_lone_row(Call& call, const PackedProblem& p, const SlabPolicy& policy);
+}
+
 // For arguments that are checked already.
 PackedProblem packed_problem(const Tensor& out, const Tensor& x, const std::vector<Tensor>& weights,
                              const std::vector<Tensor>& biases, Activation activation,

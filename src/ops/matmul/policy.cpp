@@ -82,6 +82,7 @@ std::vector<SlabPolicy> streaming_policies(const Hardware& hardware, const Packe
   work.most_tokens = static_cast<int>(lesser(shape.rows, 32));
   work.gated = shape.gated;
   work.normed = shape.normed;
+  work.lone_rows = shape.rows == 1 && shape.experts == 0 && shape.needs.suits_lone_rows;
   work.other_bytes = kNormExchangeBytes;
   return policies_for_tiles(hardware, work);
 }

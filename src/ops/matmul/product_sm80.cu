@@ -133,6 +133,7 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 1)
 }
 
 void run(Call& call, const PackedProblem& p, const PackedPolicy& policy) {
+  if (policy.lone_row) return run_lone_row(call, p, policy);
   const GroupGemmProblem groups = as_groups(call, p);
   const SlabTileShape& shape = kSlabTiles[policy.tile];
   const Tiling tiling(groups, shape.tokens, 1, policy.bands * shape.band_rows());

@@ -8,11 +8,13 @@ void SlabNeeds::include(const Tensor& weight, const WeightView& view) {
   depth = weight.size(-1);
   if (view.is_plain()) {
     streamable &= in_whole_packs(weight);
+    has_plain = true;
     return;
   }
   const SlabLayout& layout = view.layout;
   streamable &= layout.suits_tensor_cores() && !weight.format.int8_activations && depth <= 1 << 20;
   if (!streamable) return;
+  suits_lone_rows &= lone_row_format.include(layout);
   const int64_t groups =
       ((round_up(depth, kSlabTiles[kOneSlabTile].step_columns()) - 1) >> layout.group_shift) + 1;
   bits = greater(bits, code_bits(layout.encoding));
@@ -67,6 +69,24 @@ SlabPolicy completed(SlabPolicy policy, const SlabNeeds& needs, int other_bytes,
   policy.shared_bytes =
       static_cast<int>(lesser(other_bytes + SlabPlan(needs, policy).shared_bytes, INT32_MAX));
   policy.why = why;
+  return policy;
+}
+
+SlabPolicy lone_row_policy(const SlabNeeds& needs, int bands, int depth_groups, int prefetch_kib,
+                           int rows, int other_bytes) {
+  const int64_t staged =
+      rows * LoneRowTile::staged_bytes(needs.depth) + (needs.has_plain ? 2 * needs.depth : 0);
+  SlabPolicy policy;
+  policy.tier = GpuTier::sm80;
+  policy.threads = bands * depth_groups * kGroupLanes;
+  policy.registers = LoneRowTile::kRegisters;
+  policy.shared_bytes =
+      static_cast<int>(lesser(LoneRowTile::kSumBytes + staged + other_bytes, INT32_MAX));
+  policy.why = "a lone row: the codes wait in registers for the kernel before to end";
+  policy.bands = bands;
+  policy.depth_groups = depth_groups;
+  policy.prefetch_kib = prefetch_kib;
+  policy.lone_row = true;
   return policy;
 }
 

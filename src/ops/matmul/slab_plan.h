@@ -6,7 +6,7 @@
 #pragma once
 
 #include "ops/linear/stream_policy.h"
-#include "ops/matmul/slab.h"
+#include "ops/matmul/lone_row_plan.h"
 
 namespace hotops {
 
@@ -41,6 +41,9 @@ struct SlabNeeds {
   int row_alignment = 128;  // no band of this many rows lies in two weights, or in gate and up
   bool streams_scales = false;
   bool streamable = true;
+  bool has_plain = false;
+  bool suits_lone_rows = true;  // if it is streamable
+  LoneRowFormat lone_row_format;
 
   void include(const Tensor& weight, const WeightView& view);
   void align_to(int64_t row);
@@ -50,11 +53,16 @@ struct SlabPolicy : Policy {
   int tile = kOneSlabTile;  // an index into kSlabTiles
   int bands = 0;
   int depth_groups = 1;
-  int token_rows = 0;    // of x, in shared memory
-  int panels = 1;        // into which x's columns are cut
-  int prefetch_kib = 0;  // of weights, asked into L2 while the kernel before still runs
+  int token_rows = 0;     // of x, in shared memory
+  int panels = 1;         // into which x's columns are cut
+  int prefetch_kib = 0;   // of weights, asked into L2 while the kernel before still runs
+  bool lone_row = false;  // the kernel of lone_row.h, which has only bands and depth groups
 
   std::string describe() const {
+    if (lone_row) {
+      return fields("lone_row", 1, "bands", bands, "depth_groups", depth_groups, "prefetch_kib",
+                    prefetch_kib);
+    }
     return fields("tokens", kSlabTiles[tile].tokens, "slabs", kSlabTiles[tile].slabs, "bands",
                   bands, "depth_groups", depth_groups, "token_rows", token_rows, "panels", panels,
                   "prefetch_kib", prefetch_kib);
@@ -79,6 +87,10 @@ struct SlabPlan {
 
 // Fills in the launch. `other_bytes` of shared memory come before the tile's.
 SlabPolicy completed(SlabPolicy policy, const SlabNeeds& needs, int other_bytes, const char* why);
+
+// `rows` of x are staged, and `other_bytes` of shared memory come after them.
+SlabPolicy lone_row_policy(const SlabNeeds& needs, int bands, int depth_groups, int prefetch_kib,
+                           int rows, int other_bytes);
 
 // The launch with the least shared memory.
 SlabPolicy smallest_slab_policy(const SlabNeeds& needs, int bands, int token_rows, int other_bytes);

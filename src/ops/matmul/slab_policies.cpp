@@ -50,6 +50,14 @@ class Launches {
     }
   }
 
+  void add_lone_row(int64_t bands, int depth_groups, int prefetch_kib) {
+    const int64_t slabs = ceil_div(work_.weight_rows, kSlabRows);
+    const int64_t even = round_up(lesser(greater(bands, 1), slabs), work_.gated ? 2 : 1);
+    if (even * depth_groups * kGroupLanes > LoneRowTile::kMostThreads) return;
+    keep(lone_row_policy(work_.needs, static_cast<int>(even), depth_groups, prefetch_kib, 1,
+                         work_.other_bytes));
+  }
+
   std::vector<SlabPolicy> finish() {
     if (!work_.normed) {
       keep(smallest_slab_policy(work_.needs, work_.gated ? 2 : 1, lesser(work_.most_tokens, 8),
@@ -63,7 +71,7 @@ class Launches {
     const auto is_same = [&](const SlabPolicy& other) {
       return other.tile == policy.tile && other.bands == policy.bands &&
              other.shared_bytes == policy.shared_bytes && other.threads == policy.threads &&
-             other.prefetch_kib == policy.prefetch_kib;
+             other.prefetch_kib == policy.prefetch_kib && other.lone_row == policy.lone_row;
     };
     if (!fits(policy, hardware_)) return false;
     if (std::none_of(policies_.begin(), policies_.end(), is_same)) policies_.push_back(policy);
@@ -77,6 +85,21 @@ class Launches {
 
 int largest_power_of_two(int64_t most) {
   return static_cast<int>(next_power_of_two(greater(most, 1) + 1) / 2);
+}
+
+void add_for_lone_rows(Launches& launches, const Hardware& hardware, const SlabWork& work) {
+  const int64_t even = work.matrices * ceil_div(work.weight_rows, kSlabRows) / hardware.sms + 1;
+  const int64_t slab_bytes = work.needs.lone_row_format.code_bytes;
+  const int most_split = largest_power_of_two(slab_bytes / LoneRowTile::kHeldBytes * 2);
+  const int split = lesser(largest_power_of_two(kCrowdedGroups / even), most_split);
+  for (const int prefetch : {8, 0, 3, 14}) {
+    for (const int depth_groups : {split, 2 * split, split / 2, 4 * split}) {
+      if (depth_groups < 1 || depth_groups > most_split) continue;
+      for (const int64_t bands : {int64_t{8 / depth_groups}, even, even / 2,
+                                  int64_t{4 / depth_groups}, int64_t{16 / depth_groups}})
+        launches.add_lone_row(bands, depth_groups, prefetch * prefetch_kib(hardware));
+    }
+  }
 }
 
 void add_for_one_token(Launches& launches, const Hardware& hardware, const SlabWork& work) {
@@ -123,6 +146,7 @@ bool can_stream(const Hardware& hardware, DType dtype, const SlabNeeds& needs) {
 
 std::vector<SlabPolicy> policies_for_tiles(const Hardware& hardware, const SlabWork& work) {
   Launches launches(hardware, work);
+  if (work.lone_rows) add_for_lone_rows(launches, hardware, work);
   work.most_tokens == 1 ? add_for_one_token(launches, hardware, work)
                         : add_for_many_tokens(launches, work);
   return launches.finish();
@@ -132,6 +156,7 @@ std::vector<SlabPolicy> policies_for_experts(const Hardware& hardware, const Sla
   constexpr const char* kWhy = "each expert's weights stream through the tensor cores once";
   Launches launches(hardware, work);
   const int64_t slabs_per_sm = launches.units_per_sm(kOneSlabTile);
+  if (work.lone_rows) add_for_lone_rows(launches, hardware, work);
   if (work.tokens > 8) launches.add(kManyTokensTile, 8, 1, kWhy);
   // Four rows of x leave room for more blocks, and most experts have no more tokens than that.
   const int rows = work.gated && work.tokens <= 2 ? 4 : 8;

@@ -14,7 +14,8 @@ struct SlabWork {
   int most_tokens = 0;  // that it can meet, up to a tile's
   bool gated = false;
   bool normed = false;
-  int other_bytes = 0;  // of shared memory
+  int other_bytes = 0;     // of shared memory
+  bool lone_rows = false;  // each block has one row of x
 };
 
 bool can_stream(const Hardware& hardware, DType dtype, const SlabNeeds& needs);

@@ -47,6 +47,13 @@ struct PackedExpertsProblem : FewTokenProblem<Shape> {
   WeightView shared_views[2];
 };
 
+namespace gpu {
+void run_lone_rows(Call& call, const PackedExpertsProblem<PackedExpertsShape>& up,
+                   const SlabPolicy& policy);
+void run_lone_rows(Call& call, const PackedExpertsProblem<PackedTokenDownShape>& down,
+                   const SlabPolicy& policy);
+}  // namespace gpu
+
 extern Kernel<PackedExpertsProblem<PackedExpertsShape>, SlabPolicy> packed_up_kernel;
 extern Kernel<PackedExpertsProblem<PackedExpertsShape>, SlabPolicy> packed_down_kernel;
 extern Kernel<PackedExpertsProblem<PackedTokenDownShape>, SlabPolicy> packed_token_down_kernel;

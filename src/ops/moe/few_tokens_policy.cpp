@@ -81,7 +81,8 @@ std::vector<ProductPolicy> candidates(const Hardware& hardware, const TokenDownS
     ProductPolicy policy;
     policy.threads = groups * kGroupLanes;
     policy.registers = 64;
-    policy.shared_bytes = groups * kTokenDownRows * 4;
+    policy.shared_bytes =
+        (groups * kTokenDownRows + topk_words(shape.routed_experts, shape.topk)) * 4;
     policy.why = "groups share a token's experts, and add up in a fixed order";
     policy.pack = pack;
     policy.depth_groups = groups;

@@ -148,6 +148,7 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 1)
 }
 
 void run(Call& call, const Problem& p, const SlabPolicy& policy) {
+  if (policy.lone_row) return run_lone_rows(call, p, policy);
   const SlabTileShape& shape = kSlabTiles[policy.tile];
   const int tile_columns = policy.bands * shape.band_rows() / (p.is_up ? 2 : 1);
   Units units(p, ceil_div(p.is_up ? p.width : p.hidden, tile_columns), policy.token_rows);
@@ -161,6 +162,7 @@ void run(Call& call, const Problem& p, const SlabPolicy& policy) {
 }
 
 void run_token_down(Call& call, const TokenProblem& p, const SlabPolicy& policy) {
+  if (policy.lone_row) return run_lone_rows(call, p, policy);
   const int64_t tiles = ceil_div(p.hidden, kSlabTiles[kOneSlabTile].band_rows());
   const SlabLaunch plan(p.needs, policy);
   with_slab_tile<kOneSlabTile, kOneSlabTile + 1>(p.dtype, policy.tile, [&](auto* tile) {

@@ -15,13 +15,22 @@ std::vector<SlabPolicy> candidates(const Hardware& hardware, const PackedExperts
   work.tokens = ceil_div(2 * choices, shape.experts);  // of a busy expert
   work.most_tokens = static_cast<int>(lesser(shape.tokens, 32));
   work.gated = shape.is_up;
+  work.lone_rows = shape.by_token && shape.suits_lone_rows();
   work.other_bytes = shape.other_bytes();
   return policies_for_experts(hardware, work);
 }
 
-std::vector<SlabPolicy> candidates(const Hardware& /*hardware*/,
-                                   const PackedTokenDownShape& shape) {
+std::vector<SlabPolicy> candidates(const Hardware& hardware, const PackedTokenDownShape& shape) {
   std::vector<SlabPolicy> policies;
+  for (const int prefetch : {8, 0}) {
+    for (const int depth_groups : {1, 2}) {
+      const SlabPolicy policy =
+          lone_row_policy(shape.needs, shape.slots(), depth_groups,
+                          prefetch * prefetch_kib(hardware), shape.slots(), shape.other_bytes());
+      if (shape.suits_lone_rows() && policy.threads <= LoneRowTile::kMostThreads)
+        policies.push_back(policy);
+    }
+  }
   // Over Qwen3.6's 512 columns, a split cost 1 us a layer on an H200.
   const bool splits =
       shape.tokens == 1 && shape.width >= 8 * kSlabTiles[kOneSlabTile].step_columns();

@@ -19,6 +19,8 @@ struct PackedExpertsShape : ExpertsShape {
     return list_bytes() + round_up(4 * topk_words(routed_experts, topk), kLineBytes);
   }
 
+  bool suits_lone_rows() const { return needs.suits_lone_rows && !needs.has_plain; }
+
   std::string describe() const {
     return ExpertsShape::describe() + " " +
            fields("by_token", by_token, "bits", needs.bits, "table_bytes", needs.table_bytes);

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "gpu/reduce.h"
-#include "ops/moe/kernels.h"
+#include "ops/moe/few_tokens.h"
 #include "ops/sampling/draw.h"
 
 namespace hotops::gpu {
@@ -68,8 +68,23 @@ class Router {
   // next.
   HOTOPS_DEVICE void choose_among_unique(int count) {
     uint32_t top = 0;
+    int k = 0;
+    // Every expert's weights wait for this loop, so the usual sizes get a short one.
+    if (p_.experts <= kHeld * kGroupLanes && count <= kGroupLanes) {
+      uint32_t own = 0;
 #pragma unroll 1
-    for (int k = 0; k < count; ++k) {
+      for (; k < count; ++k) {
+        uint32_t steps[2] = {};
+#pragma unroll
+        for (int i = 0; i < kHeld; ++i) steps[i % 2] = greater(steps[i % 2], held_[i] - top);
+        top += group_max(greater(steps[0], steps[1]));
+        if (k == lane_index()) own = top;
+      }
+      if (lane_index() < count) record(lane_index(), ~own & id_mask_, own);
+      max_ = logit_of(shuffle(own, 0));
+    }
+#pragma unroll 1
+    for (; k < count; ++k) {
       uint32_t step = 0;
       for_each_key([&](int /*expert*/, uint32_t key) { step = greater(step, key - top); });
       top += group_max(step);
@@ -132,6 +147,25 @@ HOTOPS_DEVICE void route_in_block(const TopkProblem& routing, int64_t token, int
 
 HOTOPS_DEVICE uint32_t routed_id(const TopkProblem& routing, const uint32_t* words, int k) {
   return words[routing.experts + 2 * k];
+}
+
+// The whole block calls this: the local expert of a token's k-th choice, or -1. Threads that differ
+// in k say how many choices there are to make.
+HOTOPS_DEVICE int find_expert(const FewTokenArguments& p, int64_t token, int k, uint32_t* words,
+                              int count = 0) {
+  if (!p.routing.logits) return p.expert_of(token, k);
+  route_in_block(p.routing, token, greater(count, k + 1), false, words);
+  return p.expert_of.local(routed_id(p.routing, words, k));
+}
+
+// A kernel that repeats the routing has a block for each token that only writes it down, so that
+// no block with weights to read is held up.
+HOTOPS_INLINE unsigned publishing_blocks(const TopkProblem& routing) {
+  return routing.logits ? static_cast<unsigned>(routing.tokens) : 0;
+}
+HOTOPS_DEVICE void publish_routing(const TopkProblem& routing, uint32_t* words) {
+  await_previous_kernel();
+  route_in_block(routing, blockIdx.x, routing.topk, true, words);
 }
 
 }  // namespace hotops::gpu

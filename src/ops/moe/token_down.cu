@@ -1,8 +1,7 @@
 // A few columns of one token's result a block: the products with all its experts' w2, their
 // weighted sum and the residual. The experts' rows, laid end to end, are shared among the groups.
 #include "gpu/pack.h"
-#include "gpu/reduce.h"
-#include "ops/moe/few_tokens.h"
+#include "ops/moe/router.h"
 
 namespace hotops::gpu {
 namespace {
@@ -12,30 +11,58 @@ constexpr int kRows = kTokenDownRows;
 
 template <class P>
 __global__ void __launch_bounds__(ProductPolicy::kMaxThreads, 2)
-    token_down(Problem p, unsigned tiles) {
+    token_down(Problem p, unsigned tiles, unsigned early_blocks) {
   using T = typename P::Element;
   const int64_t token = blockIdx.x / tiles;
   const int first_row = static_cast<int>(blockIdx.x % tiles) * kRows;
   const int rows = static_cast<int>(lesser(p.hidden - first_row, kRows));
   const int expert_slices = static_cast<int>(ceil_div(p.width, kGroupLanes * P::kLength));
-  await_previous_kernel();
+  const int slices = p.slots() * expert_slices;
+  auto* partial = shared_memory<float>();  // [groups][kRows]
+  auto* words = reinterpret_cast<uint32_t*>(partial + group_count() * kRows);
 
-  const bool stores = thread_index() < rows;
-  const T residual =
-      stores && p.residual ? p.residual.at<T>(token)[first_row + thread_index()] : T{};
-  float sums[kRows] = {};
-  for (int slice = group_index(); slice < p.slots() * expert_slices; slice += group_count()) {
-    const int k = slice / expert_slices - (p.shared ? 1 : 0);
-    const int column = (slice % expert_slices * kGroupLanes + lane_index()) * P::kLength;
-    const int expert = k < 0 ? p.experts : p.expert_of(token, k);
-    if (expert < 0 || column >= p.width) continue;
-    const T* first = p.down.row<T>(expert, first_row) + column;
+  // The logits and the weights are older than the up kernel, so the first blocks need not wait for
+  // it. Later ones find the routing written down.
+  const bool routes = p.routing.logits && blockIdx.x < early_blocks;
+  if (routes) route_in_block(p.routing, token, p.topk, false, words);
+  if (blockIdx.x >= early_blocks) await_previous_kernel();
+  const auto k_of = [&](int slice) { return slice / expert_slices - (p.shared ? 1 : 0); };
+  const auto column_of = [&](int slice) {
+    return (slice % expert_slices * kGroupLanes + lane_index()) * P::kLength;
+  };
+  // Returns whether the lane has any.
+  const auto for_each_row = [&](int slice, auto body) {
+    const int k = k_of(slice);
+    const int expert = k < 0    ? p.experts
+                       : routes ? p.expert_of.local(routed_id(p.routing, words, k))
+                                : p.expert_of(token, k);
+    if (expert < 0 || column_of(slice) >= p.width) return false;
+    const T* first = p.down.row<T>(expert, first_row) + column_of(slice);
     const int64_t stride = p.down.row_stride(expert);
-    P weights[kRows];
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      if (r < rows) weights[r] = P::stream(first + r * stride);
+      if (r < rows) body(r, first + r * stride);
     }
+    return true;
+  };
+
+  const bool stores = thread_index() < rows;
+  T residual{};
+  float sums[kRows] = {};
+#pragma unroll 1
+  for (int slice = group_index(); slice < slices; slice += group_count()) {
+    P weights[kRows];
+    const bool is_live =
+        for_each_row(slice, [&](int r, const T* at) { weights[r] = P::stream(at); });
+    if (slice == group_index()) {
+      if (blockIdx.x < early_blocks && slice + group_count() < slices && lane_index() % 4 == 0)
+        for_each_row(slice + group_count(), [](int /*r*/, const T* at) { prefetch_line(at); });
+      await_previous_kernel();
+      if (stores && p.residual) residual = p.residual.at<T>(token)[first_row + thread_index()];
+    }
+    if (!is_live) continue;
+    const int k = k_of(slice);
+    const int column = column_of(slice);
     const P hidden = P::load(p.hidden_rows.at<T>(p.row_of(token, k)) + column);
     const float share = k >= 0            ? p.weights.load(token, k)
                         : p.shared_logits ? sigmoid(p.shared_logits.load(token))
@@ -44,7 +71,6 @@ __global__ void __launch_bounds__(ProductPolicy::kMaxThreads, 2)
     for (int r = 0; r < kRows; ++r) sums[r] += share * dot(weights[r].values(), hidden.values());
   }
 
-  auto* partial = shared_memory<float>();  // [groups][kRows]
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
     const float sum = lane_sum(sums[r]);
@@ -60,9 +86,12 @@ __global__ void __launch_bounds__(ProductPolicy::kMaxThreads, 2)
 
 void run(Call& call, const Problem& problem, const ProductPolicy& policy) {
   const int64_t tiles = ceil_div(problem.hidden, kRows);
+  const Hardware& hardware = call.hardware();
+  const unsigned early_blocks =
+      hardware.dependent_launch ? hardware.sms * resident_blocks(policy, hardware) : 0;
   with_pack(problem.dtype, policy.pack, [&](auto pack) {
     launch(call, token_down<decltype(pack)>, problem.tokens * tiles, policy, problem,
-           static_cast<unsigned>(tiles));
+           static_cast<unsigned>(tiles), early_blocks);
   });
 }
 

@@ -11,22 +11,17 @@ namespace {
 
 using Problem = FewTokenProblem<TokenUpShape>;
 
-// The local expert of a token's k-th choice, or -1.
-HOTOPS_DEVICE int find_expert(const Problem& p, int64_t token, int k, bool publishes) {
-  if (!p.routing.logits) return p.expert_of(token, k);
-  auto* words = shared_memory<uint32_t>();
-  route_in_block(p.routing, token, k + 1, publishes, words);
-  return p.expert_of.local(routed_id(p.routing, words, k));
-}
-
 template <class P>
 __global__ void __launch_bounds__(ProductPolicy::kMaxThreads, 2)
     token_up(Problem p, int group_pairs, unsigned tiles, int prefetched_rows) {
   using T = typename P::Element;
   const int depth = static_cast<int>(p.hidden);
-  const int tile = static_cast<int>(blockIdx.x % tiles);
-  const int64_t token = blockIdx.x / tiles / p.slots();
-  const int k = static_cast<int>(blockIdx.x / tiles % p.slots()) - (p.shared ? 1 : 0);
+  auto* words = shared_memory<uint32_t>();
+  if (blockIdx.x < publishing_blocks(p.routing)) return publish_routing(p.routing, words);
+  const unsigned block = blockIdx.x - publishing_blocks(p.routing);
+  const int tile = static_cast<int>(block % tiles);
+  const int64_t token = block / tiles / p.slots();
+  const int k = static_cast<int>(block / tiles % p.slots()) - (p.shared ? 1 : 0);
   int pair = (tile * group_count() + group_index()) * group_pairs;
   const int end = static_cast<int>(lesser(pair + group_pairs, p.width));
   if (k < 0 && prefetched_rows > 0 && lane_index() < 2 && pair < end) {
@@ -34,7 +29,7 @@ __global__ void __launch_bounds__(ProductPolicy::kMaxThreads, 2)
   }
   await_previous_kernel();
 
-  const int expert = k < 0 ? p.experts : find_expert(p, token, k, tile == 0 && k == p.topk - 1);
+  const int expert = k < 0 ? p.experts : find_expert(p, token, k, words);
   if (expert < 0) return;
   const T* x = p.x.at<T>(token);
   T* hidden = p.hidden_rows.at<T>(p.row_of(token, k));
@@ -52,7 +47,7 @@ __global__ void __launch_bounds__(ProductPolicy::kMaxThreads, 2)
     if (lane_index() == 0) hidden[pair] = from_float<T>(value);
   }
 
-  // The next kernel cannot know its experts until this one ends, so start its reading from here.
+  // The next kernel's blocks start only as these end, so start its reading from here.
   const int64_t row = int64_t{thread_index()} * tiles + tile;
   if (row < prefetched_rows)
     prefetch(p.down.row<T>(expert, row), static_cast<int>(p.width * sizeof(T)));
@@ -65,8 +60,8 @@ void run(Call& call, const Problem& problem, const ProductPolicy& policy) {
       int64_t{policy.prefetch_kib} * 1024 / (experts * problem.width * size_of(problem.dtype));
   const int prefetched_rows = policy.pack > 1 ? static_cast<int>(lesser(rows, problem.hidden)) : 0;
   with_pack(problem.dtype, policy.pack, [&](auto pack) {
-    launch(call, token_up<decltype(pack)>, experts * tiles, policy, problem, policy.group_pairs,
-           static_cast<unsigned>(tiles), prefetched_rows);
+    launch(call, token_up<decltype(pack)>, publishing_blocks(problem.routing) + experts * tiles,
+           policy, problem, policy.group_pairs, static_cast<unsigned>(tiles), prefetched_rows);
   });
 }
 

@@ -8,6 +8,7 @@ namespace hotops {
 struct RopeShape : RowShape {};
 
 struct RopePolicy : RowPolicy {
+  static constexpr int kMostPrefetchingRows = 4096;  // more hide each other's waits
   static constexpr int kMaxThreads = 256;
 };
 

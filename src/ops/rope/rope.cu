@@ -60,6 +60,19 @@ HOTOPS_DEVICE void rotate(Floats<N>& a, Floats<N>& b, const Floats<N>& cos, cons
   }
 }
 
+// Each would be a miss of its own, one after the other. The position only steers this.
+HOTOPS_DEVICE void prefetch_factors(const RopeProblem& p, int token, int head, int column) {
+  const View<1>& norm = (head < p.query_heads ? p.query_norm : p.key_norm).weight;
+  const auto hint = [](const View<1>& row, int64_t index) {
+    prefetch_line(row.at<char>() + index * size_of(row.dtype));
+  };
+  for (int half = 0; norm && half < 2 && column < p.head_size / 2; ++half)
+    hint(norm, half * (p.head_size / 2) + column);
+  const int64_t position = p.positions.integer(token);
+  if (position < 0 || position >= p.position_count || 2 * column >= p.rotated) return;
+  hint(p.cos_sin, position * p.cos_sin.stride[0] + 2 * column);
+}
+
 // A position outside the table leaves its heads unrotated.
 template <class P, bool Caches>
 __global__ void __launch_bounds__(RopePolicy::kMaxThreads, 4)
@@ -72,6 +85,8 @@ __global__ void __launch_bounds__(RopePolicy::kMaxThreads, 4)
   const Divisor::Parts place = heads.split(lesser(row, static_cast<unsigned>(p.rows - 1)));
   const int token = place.quotient;
   const int width = row < p.rows ? static_cast<int>(p.width) : 0;
+  if (Caches && row < p.rows && p.rows <= RopePolicy::kMostPrefetchingRows)
+    prefetch_factors(p, token, place.remainder, lane * N);
   await_previous_kernel();
   const int64_t position = p.positions.integer(token);
   const Head<T> head = find_head<T, Caches>(p, token, place.remainder);

@@ -1,0 +1,131 @@
+// Both products of each token with its packed experts, for tokens that hardly share any.
+#include "gpu/divisor.h"
+#include "ops/matmul/lone_row.h"
+#include "ops/moe/few_tokens.h"
+#include "ops/moe/router.h"
+
+namespace hotops::gpu {
+namespace {
+
+using UpProblem = PackedExpertsProblem<PackedExpertsShape>;
+using DownProblem = PackedExpertsProblem<PackedTokenDownShape>;
+
+HOTOPS_DEVICE StagedRow staged_row(const LoneRowLaunch& plan, int index) {
+  const int64_t offset = LoneRowTile::kSumBytes + index * LoneRowTile::staged_bytes(plan.depth);
+  return {shared_memory<char>() + offset, plan.steps};
+}
+
+// Behind so many staged rows.
+HOTOPS_DEVICE uint32_t* router_words(const LoneRowLaunch& plan, int rows) {
+  return reinterpret_cast<uint32_t*>(shared_memory<char>() + LoneRowTile::kSumBytes +
+                                     rows * LoneRowTile::staged_bytes(plan.depth));
+}
+
+// A block takes a tile of one choice, and the first half of its bands are gates. The shared expert
+// needs no routing, so its blocks keep the memory busy meanwhile.
+template <class T, Encoding Kind>
+__global__ void __launch_bounds__(LoneRowTile::kMostThreads, 1)
+    lone_row_up(const __grid_constant__ LoneRowLaunch plan, Divisor tiles, Divisor slots,
+                int tile_slabs, const __grid_constant__ UpProblem p) {
+  uint32_t* words = router_words(plan, 1);
+  const unsigned publishers = publishing_blocks(p.routing);
+  if (blockIdx.x < publishers) return publish_routing(p.routing, words);
+  const auto [unit, tile] = tiles.split(blockIdx.x - publishers);
+  const auto [token, slot] = slots.split(unit);
+  const int k = slot - (p.shared ? 1 : 0);
+  const T* input = p.x.at<T>(token);
+
+  // Loads return in their order, so x is asked for before the weights where it can be.
+  int expert = 0;
+  Pack<T> first_pack;
+  if (k >= 0) {
+    await_previous_kernel();
+    first_pack = StagedRow::pack_of(input, plan.depth, 8 * thread_index());
+    expert = find_expert(p, token, k, words);
+    if (expert < 0) return;
+  }
+  const bool is_up = plan.band() >= tile_slabs;
+  const int first_column = tile * tile_slabs * kSlabRows;
+  const int band_column = first_column + (plan.band() - (is_up ? tile_slabs : 0)) * kSlabRows;
+  const WeightView& view = k < 0 ? p.shared_views[is_up ? 1 : 0] : p.routed_view;
+  const auto row = static_cast<uint32_t>(band_column + (is_up && k >= 0 ? p.width : 0));
+  LoneRowSlab<Kind> slab(plan, band_column < p.width ? view.slab(expert, row) : nullptr);
+  if (k < 0) {
+    await_previous_kernel();
+    first_pack = StagedRow::pack_of(input, plan.depth, 8 * thread_index());
+  }
+  const StagedRow x = staged_row(plan, 0);
+  x.copy<Kind>(first_pack, input, plan.depth, thread_index(), thread_count());
+  block_barrier();
+  slab.multiply(x);
+  block_barrier();
+
+  const int column = first_column + thread_index();
+  if (thread_index() >= tile_slabs * kSlabRows || column >= p.width) return;
+  const auto total = [&](int first_band) {
+    return plan.total_of_band(first_band + thread_index() / kSlabRows, thread_index() % kSlabRows);
+  };
+  p.hidden_rows.at<T>(p.row_of(token, k))[column] =
+      from_float<T>(silu(total(0)) * total(tile_slabs));
+}
+
+// A block takes 16 columns of a token's result, with a band for each of its experts. The logits are
+// older than the up kernel, so the weights need not wait for it.
+template <class T, Encoding Kind>
+__global__ void __launch_bounds__(LoneRowTile::kMostThreads, 1)
+    lone_row_down(const __grid_constant__ LoneRowLaunch plan, Divisor tiles,
+                  const __grid_constant__ DownProblem p) {
+  const auto [token, tile] = tiles.split(blockIdx.x);
+  const int k = plan.band() < p.topk ? plan.band() : -1;
+  const int routed = find_expert(p, token, greater(k, 0), router_words(plan, p.slots()), p.topk);
+  const int expert = k < 0 ? 0 : routed;
+  const WeightView& view = k < 0 ? p.shared_views[0] : p.routed_view;
+  LoneRowSlab<Kind> slab(plan, expert >= 0 ? view.slab(expert, tile * kSlabRows) : nullptr);
+  await_previous_kernel();
+
+  const int column = tile * kSlabRows + thread_index();
+  const bool stores = thread_index() < kSlabRows && column < p.hidden;
+  const T residual = stores && p.residual ? p.residual.at<T>(token)[column] : T{};
+  const float given = k >= 0            ? p.weights.load(token, k)
+                      : p.shared_logits ? p.shared_logits.load(token)
+                                        : kInfinity;
+  const StagedRow x = staged_row(plan, plan.band());
+  const int band_threads = kGroupLanes << plan.split_shift;
+  if (expert >= 0) {
+    const T* input = p.hidden_rows.at<T>(p.row_of(token, k));
+    const int thread = thread_index() & (band_threads - 1);
+    x.copy<Kind>(StagedRow::pack_of(input, plan.depth, 8 * thread), input, plan.depth, thread,
+                 band_threads);
+  }
+  block_barrier();
+  slab.multiply(x, expert < 0 ? 0 : k >= 0 ? given : sigmoid(given));
+  block_barrier();
+  if (!stores) return;
+  const float total = total_of_groups(0, group_count(), thread_index());
+  p.out.at<T>(token)[column] = from_float<T>(total + to_float(residual));
+}
+
+}  // namespace
+
+void run_lone_rows(Call& call, const UpProblem& p, const SlabPolicy& policy) {
+  const int tile_slabs = policy.bands / 2;
+  const int64_t tiles = ceil_div(p.width, tile_slabs * kSlabRows);
+  const int64_t blocks = p.tokens * p.slots() * tiles;
+  const LoneRowLaunch plan(p.needs, policy, blocks);
+  with_lone_row_types(p.dtype, plan.format.encoding, [&](auto element, auto kind) {
+    launch(call, lone_row_up<decltype(element), decltype(kind)::value>,
+           publishing_blocks(p.routing) + blocks, policy, plan, Divisor(tiles), Divisor(p.slots()),
+           tile_slabs, p);
+  });
+}
+
+void run_lone_rows(Call& call, const DownProblem& p, const SlabPolicy& policy) {
+  const int64_t tiles = ceil_div(p.hidden, kSlabRows);
+  const LoneRowLaunch plan(p.needs, policy, p.tokens * tiles);
+  with_lone_row_types(p.dtype, plan.format.encoding, [&](auto element, auto kind) {
+    launch(call, lone_row_down<decltype(element), decltype(kind)::value>, p.tokens * tiles, policy,
+           plan, Divisor(tiles), p);
+  });
+}
+
+}  // namespace hotops::gpu
