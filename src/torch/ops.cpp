@@ -124,6 +124,16 @@ void sample(Context& context, In ids, In logits, In seeds, In offsets, double te
                   {min_p, min_ps}});
 }
 
+void rejection_sample(Context& context, In ids, In counts, In logits, In drafts, In seeds,
+                      In offsets, double temperature, Maybe temperatures, int64_t top_k,
+                      Maybe top_ks, double top_p, Maybe top_ps, double min_p, Maybe min_ps) {
+  hotops::rejection_sample(context, ids, counts, logits, drafts, seeds, offsets,
+                           {{temperature, temperatures},
+                            {static_cast<double>(top_k), top_ks},
+                            {top_p, top_ps},
+                            {min_p, min_ps}});
+}
+
 void pack_weight(Context& context, In out, In codes, In scales, Maybe zero_points, Maybe mins,
                  Maybe super_scales, Maybe super_mins) {
   hotops::pack_weight(context, out, {codes, scales, zero_points, mins, super_scales, super_mins});
@@ -209,6 +219,10 @@ constexpr Op kOps[] = {
      "Tensor(a!) ids, Tensor logits, Tensor seeds, Tensor offsets, float temperature, "
      "Tensor? temperatures, int top_k, Tensor? top_ks, float top_p, Tensor? top_ps, float min_p, "
      "Tensor? min_ps"},
+    {"rejection_sample", boxed<rejection_sample>,
+     "Tensor(a!) ids, Tensor(b!) counts, Tensor logits, Tensor drafts, Tensor seeds, "
+     "Tensor offsets, float temperature, Tensor? temperatures, int top_k, Tensor? top_ks, "
+     "float top_p, Tensor? top_ps, float min_p, Tensor? min_ps"},
 };
 
 }  // namespace

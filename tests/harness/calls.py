@@ -366,3 +366,13 @@ def sample(dtype, rows, vocabulary, **options):
         offsets=torch.randint(2**40, [rows]),
         **options,
     )
+
+
+def rejection_sample(dtype, sequences, width, vocabulary, **options):
+    """Each sequence has one draft that is wrong, or none."""
+    arguments = sample(dtype, sequences, vocabulary, **options).arguments
+    arguments["logits"] = normal(dtype, sequences, width, vocabulary, scale=2)
+    unknown = torch.zeros(sequences, width - 1, dtype=torch.int64)
+    ids, _ = reference.rejection_sample(drafts=unknown, **arguments)
+    is_wrong = torch.arange(width - 1) == torch.arange(sequences)[:, None] % width
+    return Call("rejection_sample", **arguments, drafts=ids[:, :-1] + is_wrong)

@@ -26,6 +26,12 @@ def builders(dtype, tokens):
     attention = {"extras": ["alibi_slopes", "sinks", "gate"], "return_lse": True}
     moe = {"shared_width": 48, "residual": True}
     steps = "compute_token_index", "expand_input", "group_gemm", "output_reduce_sum"
+    filters = {
+        "temperature": 0.5 + torch.rand(tokens),
+        "top_k": torch.randint(50, [tokens]),
+        "top_p": 0.5 + torch.rand(tokens) / 2,
+        "min_p": torch.rand(tokens) / 10,
+    }
     return {
         "rms_norm": bound(calls.rms_norm, [tokens, 256], gated=True),
         "fused_add_rms_norm": bound(calls.fused_add_rms_norm, [tokens, 256]),
@@ -55,13 +61,6 @@ def builders(dtype, tokens):
         "causal_conv1d": bound(calls.causal_conv1d, ones, biased=True, fresh=[1]),
         "gated_delta_rule": bound(calls.gated_delta_rule, ones, fresh=[1]),
         "fused_delta_net": bound(calls.fused_delta_net, ones, biased=True, fresh=[1]),
-        "sample": bound(
-            calls.sample,
-            tokens,
-            256,
-            temperature=0.5 + torch.rand(tokens),
-            top_k=torch.randint(50, [tokens]),
-            top_p=0.5 + torch.rand(tokens) / 2,
-            min_p=torch.rand(tokens) / 10,
-        ),
+        "sample": bound(calls.sample, tokens, 256, **filters),
+        "rejection_sample": bound(calls.rejection_sample, tokens, 3, 256, **filters),
     }

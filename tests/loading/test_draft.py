@@ -10,11 +10,11 @@ from safetensors.torch import load_file, save_file
 import hotops
 import tiny_models
 from hotops._loading.draft import _STORED
-from hotops._transformers import drafting
+from hotops._transformers import drafting, generation
 from hotops._transformers.choosing import Chooser
 from hotops._transformers.drafting import DRAFT
-from hotops._transformers.pacing import Pace
-from hotops._transformers.speculation import tokens_of_each_step
+from hotops._transformers.graphs import eager_decoding
+from hotops._transformers.pacing import Pace, tokens_of_each_step
 from loading.quantised_samples import changed, needs_samples
 
 PROMPT = torch.arange(1, 12)[None]
@@ -24,13 +24,12 @@ GREEDY = dict(max_new_tokens=8, do_sample=False)
 @pytest.fixture(autouse=True)
 def _three_drafts(monkeypatch):
     """A tiny model's draft layer costs nearly as much as the model, and so would be left idle."""
-    monkeypatch.setattr(Pace, "drafts", lambda _, room: min(3, room))
+    monkeypatch.setattr(Pace, "drafts", lambda _, room=3: min(3, room))
 
 
 def with_drafts(model, prompt, **options):
     with warnings.catch_warnings():
-        # On a GPU, it runs in transformers' loop.
-        warnings.filterwarnings("ignore" if prompt.is_cuda else "error", message="hotops")
+        warnings.filterwarnings("error", message="hotops")
         try:
             return model.generate(prompt, use_mtp=True, **GREEDY | options)
         except ValueError as error:
@@ -85,8 +84,9 @@ def layers_states(draft, tokens, states):
     return draft.layers[0](embeddings, states, tables, None, positions, None)
 
 
-@pytest.mark.parametrize("chunk", [None, 4])
-def test_the_logits_of_each_draft(tmp_path, monkeypatch, chunk):
+@pytest.mark.parametrize(("chunk", "in_rounds"), [(None, True), (4, True), (4, False)])
+def test_the_logits_of_each_draft(tmp_path, monkeypatch, chunk, in_rounds):
+    monkeypatch.setattr(generation, "_may_draft_ahead", lambda *_: in_rounds)
     plain = tiny_models.build("qwen3_5_moe_text")
     plain.save_pretrained(tmp_path)
     add_draft_layer(tmp_path)
@@ -99,18 +99,20 @@ def test_the_logits_of_each_draft(tmp_path, monkeypatch, chunk):
     monkeypatch.setattr(Chooser, "draw", noting)
     inputs = tiny_models.prompts([11, 7])
     options = dict(attention_mask=inputs["attention_mask"], prefill_chunk_size=chunk)
-    with tokens_of_each_step() as steps:
+    with tokens_of_each_step() as steps, eager_decoding():
         text = with_drafts(model, inputs["input_ids"], **options)[1:, 4:]
     assert steps[:3] == [1, 1, 1]
 
-    draft = drafting._draft_model(model)
+    draft, per_round = drafting._draft_model(model), 3 if in_rounds else 4
     for count in range(1, 4):
         tokens = text[:, 1 : 7 + count]
         states = plain.model(text[:, : 6 + count]).last_hidden_state
         for index in range(3):
             state = layers_states(draft, tokens, states)[:, -1:]
             logits = plain.lm_head(state)
-            tiny_models.assert_close(drawn[4 * count - 3 + index], (count + index, logits[0, 0]))
+            tiny_models.assert_close(
+                drawn[1 + per_round * (count - 1) + index], (count + index, logits[0, 0])
+            )
             tokens, states = torch.cat([tokens, logits.argmax(2)], 1), torch.cat([states, state], 1)
 
 
@@ -121,7 +123,7 @@ def two_counters(sequences, length):
 
 
 @torch.enable_grad()
-def test_a_trained_layers_drafts_are_accepted(tmp_path, monkeypatch):
+def test_a_trained_layers_drafts_are_accepted(tmp_path, monkeypatch, device):
     torch.manual_seed(0)
     tiny_models.build("qwen3_5_text").save_pretrained(tmp_path)
     add_draft_layer(tmp_path)
@@ -150,12 +152,15 @@ def test_a_trained_layers_drafts_are_accepted(tmp_path, monkeypatch):
         stored[f"{_STORED[part]}.{rest}"] = weight
     save_file(stored, trained / "model.safetensors")
 
-    text, numbers = two_counters(4, 36), cycle([3, 0, 0])
-    monkeypatch.setattr(Pace, "drafts", lambda _, room: min(next(numbers), room))
-    with tokens_of_each_step() as steps:
-        generated = with_drafts(hotops.from_pretrained(trained), text[:, :6], max_new_tokens=30)
-    assert torch.equal(generated, text)
-    assert steps[:12] == [4, 1, 1] * 4
+    text, model = two_counters(4, 36).to(device), hotops.from_pretrained(trained).to(device)
+    for in_rounds in True, False:
+        numbers = cycle([3, 0, 0])
+        monkeypatch.setattr(Pace, "drafts", lambda _, room=3, n=numbers: min(next(n), room))
+        monkeypatch.setattr(generation, "_may_draft_ahead", lambda *_, answer=in_rounds: answer)
+        with tokens_of_each_step() as steps:
+            generated = with_drafts(model, text[:, :6], max_new_tokens=30)
+        assert torch.equal(generated, text)
+        assert steps[:12] == [4, 1, 1] * 4
 
 
 def test_a_checkpoint_without_a_draft_layer(tmp_path):

@@ -11,7 +11,7 @@ from hotops import _control
 
 TAKEN = [
     *(FORMATS[name] for name in ("q4_0", "q8_0", "mxfp4", "nvfp4", "awq", "int8_by_row", "fp8")),
-    ("int4", 16, float16, "zero_points"),
+    ("int4", 64, float16, "zero_points"),
     ("int8", 64, bfloat16, "zero_points", WHOLE_ROW, float32),
     ("e4m3", WHOLE_ROW, float16),
 ]

@@ -108,6 +108,14 @@ def moe_step(op):
     return of(calls.moe_steps, **experts).map(lambda steps: steps[op])
 
 
+draws = {
+    "vocabulary": sizes(1, 9000),
+    "temperature": st.sampled_from([0.0, 0.3, 1.0, 5.0]),
+    "top_k": st.just(0) | st.integers(1, 3000),
+    # Round values would sit exactly on the boundary between tied logits.
+    "top_p": st.sampled_from([1.0, 0.0, 0.317, 0.951]),
+    "min_p": st.sampled_from([0.0, 0.013, 0.4]),
+}
 CALLS = {
     "rms_norm": of(calls.rms_norm, **norms, gated=flags),
     "fused_add_rms_norm": of(calls.fused_add_rms_norm, **norms),
@@ -154,15 +162,9 @@ CALLS = {
     "causal_conv1d": of(calls.causal_conv1d, **convolutions, channels=sizes(8, 300)),
     "gated_delta_rule": of(calls.gated_delta_rule, **sequences, **memories, l2norm=flags),
     "fused_delta_net": of(calls.fused_delta_net, **convolutions, **memories),
-    "sample": of(
-        calls.sample,
-        rows=st.integers(1, 6),
-        vocabulary=sizes(1, 9000),
-        temperature=st.sampled_from([0.0, 0.3, 1.0, 5.0]),
-        top_k=st.just(0) | st.integers(1, 3000),
-        # Round values would sit exactly on the boundary between tied logits.
-        top_p=st.sampled_from([1.0, 0.0, 0.317, 0.951]),
-        min_p=st.sampled_from([0.0, 0.013, 0.4]),
+    "sample": of(calls.sample, rows=st.integers(1, 6), **draws),
+    "rejection_sample": of(
+        calls.rejection_sample, sequences=st.integers(1, 4), width=st.integers(1, 4), **draws
     ),
 }
 

@@ -87,3 +87,71 @@ def test_tokens_follow_the_distribution(target):
     ids = hotops.sample(logits, torch.full_like(offsets, 7), offsets, top_p=0.8)
     expected = chances * (chances >= 0.2) / 0.85
     torch.testing.assert_close(ids.bincount().cpu() / rows, expected, atol=0.015, rtol=0)
+
+
+@pytest.mark.parametrize("filters", ["greedy", "plain", "all"])
+@pytest.mark.parametrize("width", [1, 4])
+def test_a_draft_is_rejected_at_each_position(target, dtype, width, filters):
+    call = calls.rejection_sample(dtype, 5, width, 700, **FILTERS[filters])
+    assert check(target, call)["result[1]"].tolist() == [1 + s % width for s in range(5)]
+
+
+def chi_squared_of_texts(verify, device, filters):
+    """Of two tokens of a Markov chain, made with one draft a round, and its degrees of freedom."""
+    runs, size = 40_000, 6
+    logits = torch.randn(size, size, generator=torch.Generator().manual_seed(0)).to(device)
+    seeds, last = torch.arange(runs, device=device), torch.zeros(runs, dtype=torch.int64).to(device)
+    offsets, rounds = torch.zeros_like(seeds), []
+    for _ in range(2):
+        drafts = logits.argsort(1)[last, -1 - seeds % 3][:, None]
+        rows = logits[torch.cat([last[:, None], drafts], 1)]
+        rounds.append(verify(rows, drafts, seeds, offsets, **filters))
+        ids, counts = rounds[-1]
+        last, offsets = ids.gather(1, counts[:, None] - 1)[:, 0], offsets + counts
+    (first, counts), (second, _) = rounds
+    texts = first[:, 0] * size + torch.where(counts == 2, first[:, 1], second[:, 0])
+
+    z = logits.cpu().double() / filters.get("temperature", 1)
+    z[z < z.topk(filters.get("top_k", size)).values[:, -1:]] = -inf
+    before = (z.softmax(1)[:, None] * (z[:, None] > z[..., None])).sum(2)
+    z[
+        (before >= filters.get("top_p", 2))
+        | ((z - z.amax(1, True)).exp() < filters.get("min_p", 0))
+    ] = -inf
+    expected = runs * (z.softmax(1)[0, :, None] * z.softmax(1)).flatten()
+    seen = texts.bincount(minlength=size * size).cpu()
+    return ((seen - expected).square() / expected).nan_to_num(posinf=inf).sum(), (
+        expected > 0
+    ).sum() - 1
+
+
+def favouring_drafts(logits, drafts, *arguments, **filters):
+    boost = torch.full_like(logits[:, :-1, :1], 0.3)
+    logits[:, :-1].scatter_add_(2, drafts[..., None], boost)
+    return hotops.rejection_sample(logits, drafts, *arguments, **filters)
+
+
+def using_its_noise_twice(logits, drafts, seeds, offsets, **filters):
+    return hotops.rejection_sample(logits, drafts, seeds, offsets * 0, **filters)
+
+
+@large
+@pytest.mark.parametrize(
+    "filters",
+    [
+        {},
+        {"temperature": 0.6},
+        {"top_k": 4},
+        {"top_p": 0.85},
+        {"min_p": 0.2},
+        FILTERS["all"] | {"top_k": 5},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    "verify", [hotops.rejection_sample, favouring_drafts, using_its_noise_twice]
+)
+def test_only_an_unbiased_op_keeps_the_distribution(target, verify, filters):
+    statistic, freedom = chi_squared_of_texts(verify, target.device, filters)
+    is_likely = statistic < freedom + 5 * (2 * freedom) ** 0.5
+    assert is_likely == (verify is hotops.rejection_sample)

@@ -10,9 +10,8 @@ from test_callbacks import RECORDS, SAMPLING, AtLengths, Odd
 from test_generate import Recorder, end_tokens
 from test_multimodal import pixels, qwen, with_images
 
-from hotops._transformers import decoding, drafters, generation
-from hotops._transformers.pacing import Pace
-from hotops._transformers.speculation import tokens_of_each_step
+from hotops._transformers import decoding, drafters, generation, pacing
+from hotops._transformers.pacing import Pace, tokens_of_each_step
 from tiny_models import (
     CACHE_KINDS,
     FAMILIES,
@@ -49,13 +48,18 @@ class Script(drafters.Drafter):
         return drafts % VOCABULARY
 
 
+def draft_all_that_is_allowed(monkeypatch):
+    """The cache then grows as often as it does without drafts."""
+    monkeypatch.setattr(decoding, "_LEAST_DRAFTED_TOKENS", 0)
+    monkeypatch.setattr(pacing, "_ALWAYS_AFFORDABLE", 99)
+    monkeypatch.setattr(Pace, "drafts", lambda pace, room=99: min(pace.limit, room))
+
+
 @pytest.fixture
 def always_drafting(monkeypatch):
-    """As many drafts as are allowed, while the cache grows as often as it does without them."""
-    monkeypatch.setattr(decoding, "_LEAST_DRAFTED_TOKENS", 0)
-    monkeypatch.setattr(Pace, "__init__", lambda pace, limit, _: vars(pace).update(limit=limit))
-    monkeypatch.setattr(Pace, "drafts", lambda pace, room: min(pace.limit, room))
-    monkeypatch.setattr(Pace, "note", lambda *_: None)
+    """In lockstep. test_rounds.py has the loop that stays on the device."""
+    draft_all_that_is_allowed(monkeypatch)
+    monkeypatch.setattr(generation, "_may_draft_ahead", lambda *_: False)
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Times a model through `model.generate`: patched, unpatched, and against the device's limit."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -19,6 +20,7 @@ from hotops._measuring.timing import attempt
 from hotops._models.loading import require_patch, weight_bytes
 from hotops._packed import PackedWeight
 from hotops._transformers import unpatch
+from hotops._transformers.rounds import synthetic_acceptance
 
 DEFAULT_REQUESTS = {
     "cuda": [
@@ -33,8 +35,10 @@ DEFAULT_REQUESTS = {
 DEFAULT_STEPS = {"cuda": 192, "cpu": 64}
 # On a GPU the unpatched model waits for Python, tens of milliseconds a step.
 _MAX_UNPATCHED_GPU_STEPS = 24
-# It is stored as a peer, so that tables and plots show it and the format stays the same.
+# These are stored as peers, so that tables and plots show them and the format stays the same.
 WITH_CRITERION = "hotops with a criterion"
+DRAFTS, ACCEPTED = 3, 3
+WITH_DRAFTS = f"hotops with {DRAFTS} drafts (synthetic acceptance, {ACCEPTED:.1f} tokens per step)"
 
 
 def bench_model(
@@ -46,12 +50,18 @@ def bench_model(
     with_peers: bool = False,
     with_breakdown: bool = False,
     with_criterion: bool = False,
+    with_drafts: bool = False,
     progress: Callable[[str], None] = print,
 ) -> list[dict[str, Any]]:
     """A row for each request; whatever fails has an "error". It leaves the model unpatched."""
     steps = steps or DEFAULT_STEPS[model.device.type]
 
     observed: dict[Request, Step] = {}
+    variants: dict[str, dict[str, Any]] = {}
+    if with_criterion:
+        variants[WITH_CRITERION] = {"stopping_criteria": [_never_stop]}
+    if with_drafts:
+        variants[WITH_DRAFTS] = {"use_mtp": True, "num_assistant_tokens": DRAFTS}
 
     def run(who: str, measure: Callable[[Request], dict[str, Any]]) -> Iterator[dict[str, Any]]:
         for number, request in enumerate(requests, 1):
@@ -63,10 +73,10 @@ def bench_model(
     def patched(request: Request) -> dict[str, Any]:
         observed[request] = step = observe_step(model, request)  # This is also the warm-up.
         result = _timed(model, request, steps) | _describe(request, step, ceilings)
-        if with_criterion and request.phase == "decode":
-            # Straight after the plain loop, because a machine's speed drifts.
-            checked = attempt(partial(_timed_with_criterion, model, request, steps))
-            result["peers"] = {WITH_CRITERION: checked}
+        # Straight after the plain loop, because a machine's speed drifts.
+        for name, options in variants.items() if request.phase == "decode" else ():
+            timed = partial(_timed_with, _Preset(model, **options), request, steps)
+            result.setdefault("peers", {})[name] = attempt(timed)
         return result
 
     is_packed = any(isinstance(weight, PackedWeight) for weight in model.parameters())
@@ -127,25 +137,28 @@ def _unpatched(model: Any, steps: int, request: Request) -> dict[str, Any]:
     return _timed(model, request, steps)
 
 
-class _WithCriterion:
-    """The model, with a stopping criterion in each call of `generate`, as a cancel button adds."""
+class _Preset:
+    """The model, with more options in each call of `generate`."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, **options: Any) -> None:
         self._model = model
-        self.generate = partial(model.generate, stopping_criteria=[_never_stop])
+        self.generate = partial(model.generate, **options)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
 
 
 def _never_stop(tokens: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
+    """As a cancel button is, until it is pressed."""
     return tokens.new_zeros(len(tokens), dtype=torch.bool)
 
 
-def _timed_with_criterion(model: Any, request: Request, steps: int) -> dict[str, Any]:
-    checked = _WithCriterion(model)
-    generate(checked, request, request.shortest_output)
-    return _timed(checked, request, steps)
+def _timed_with(model: _Preset, request: Request, steps: int) -> dict[str, Any]:
+    # Random weights would accept no draft. A fallback would time another loop under this name.
+    with synthetic_acceptance(ACCEPTED), warnings.catch_warnings():
+        warnings.filterwarnings("error", message="hotops.* loop")
+        generate(model, request, request.shortest_output)
+        return _timed(model, request, steps)
 
 
 def _timed(model: Any, request: Request, steps: int) -> dict[str, Any]:

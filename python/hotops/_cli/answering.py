@@ -58,7 +58,7 @@ DraftOption = Annotated[
     str | None,
     typer.Option(
         metavar="mtp|lookup|MODEL",
-        help="Guess several tokens and verify them in one step, on the CPU. The guesses come from "
+        help="Guess several tokens and verify them in one step. The guesses come from "
         "the checkpoint's MTP layer, from earlier text, or from a smaller model.",
     ),
 ]
@@ -92,11 +92,6 @@ def load_patched(
     for note in patch_notes(require_patch(model)):
         print_progress(note)
     return model
-
-
-def require_drafting(draft: str | None, device: "torch.device") -> None:
-    if draft is not None and device.type != "cpu":
-        raise ValueError("--draft runs only on the CPU; leave it out, or pass --device cpu")
 
 
 def draft_options(

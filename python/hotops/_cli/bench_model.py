@@ -1,6 +1,7 @@
 """`hotops bench model`."""
 
 from collections.abc import Iterator
+from enum import Enum
 from typing import Annotated, Any
 
 import typer
@@ -33,6 +34,10 @@ from hotops._cli.options import (
 from hotops._cli.output import JsonFlag, figure, print_progress, print_table, printable
 
 
+class Draft(str, Enum):
+    mtp = "mtp"
+
+
 def bench_model(
     model: ModelArgument = None,
     decode: DecodeOption = None,
@@ -53,6 +58,10 @@ def bench_model(
             help="Also time decode with a stopping criterion that never stops it.",
         ),
     ] = False,
+    draft: Annotated[
+        Draft | None,
+        typer.Option(help="Also time decode with three drafts, at a synthetic acceptance."),
+    ] = None,
     with_peers: Annotated[
         bool,
         typer.Option(
@@ -67,8 +76,9 @@ def bench_model(
 ) -> None:
     """Time a model's decode and prefill through model.generate."""
     requests = parse_requests(decode, prefill)
-    if stopping_criterion and prefill and not decode:
-        raise ValueError("--stopping-criterion times decode, so it needs a --decode case")
+    for flag, is_set in {"--stopping-criterion": stopping_criterion, "--draft": draft}.items():
+        if is_set and prefill and not decode:
+            raise ValueError(f"{flag} times decode, so it needs a --decode case")
     where = find_device(device)
     require_transformers()
 
@@ -76,12 +86,14 @@ def bench_model(
     from hotops._bench.llama_cpp import gguf_bytes
     from hotops._bench.peers import version_of
     from hotops._measuring.machine import confined
-    from hotops._models.loading import find_model, weight_bytes
+    from hotops._models.loading import find_model, offer_any_draft_layer, weight_bytes
 
     name = DEFAULT_MODELS[where.type] if model is None else model
     with confined(where, sms):
         rounding = quantize.value if quantize else None
         loaded = find_model(name, where, dtype.in_torch() if dtype else None, layers, rounding)
+        if draft:
+            offer_any_draft_layer(loaded, name, rounding)
         report, ceilings = begin_report("model", where, loaded.dtype, sms)
         report["versions"]["transformers"] = version_of("transformers")
         report |= {"model": name, "layers": layers, "weight_bytes": weight_bytes(loaded)}
@@ -98,6 +110,7 @@ def bench_model(
             with_peers=with_peers,
             with_breakdown=breakdown,
             with_criterion=stopping_criterion,
+            with_drafts=draft is not None,
             progress=print_progress,
         )
     finish_report(report, as_json, print_report)

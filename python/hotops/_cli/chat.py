@@ -20,7 +20,6 @@ from hotops._cli.answering import (
     draft_options,
     generation_options,
     load_patched,
-    require_drafting,
 )
 from hotops._cli.options import DeviceOption, QuantizeOption, find_device, require_transformers
 from hotops._cli.output import print_progress
@@ -45,7 +44,6 @@ def chat(
     """Talk with a model. Each line is a message; Ctrl-C stops an answer, and Ctrl-D quits."""
     options = generation_options(max_new_tokens, temperature, top_p, top_k)
     where = find_device(device)
-    require_drafting(draft, where)
     require_transformers()
 
     import torch

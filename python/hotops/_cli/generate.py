@@ -20,7 +20,6 @@ from hotops._cli.answering import (
     draft_options,
     generation_options,
     load_patched,
-    require_drafting,
 )
 from hotops._cli.options import DeviceOption, QuantizeOption, find_device, require_transformers
 from hotops._cli.output import JsonFlag, figure, print_json, print_progress, print_table
@@ -50,7 +49,6 @@ def generate(
     """Answer one prompt. The answer goes to standard output, and its speed to standard error."""
     plain = generation_options(max_new_tokens, temperature, top_p, top_k)
     where = find_device(device)
-    require_drafting(draft, where)
     require_transformers()
 
     import torch

@@ -65,7 +65,6 @@ class RecurrentState(NamedTuple):
     has_state: Tensor | None = None  # false where a slot still holds another sequence's past
     pad_slot: int = -1
     checkpoints: Tensor | None = None  # of states to be stored part-way through a sequence
-    projected: Tensor | None = None  # receives the inputs of `DeltaNet.mix`, to mix them again
     draft_slots: Tensor | None = None  # these two as `fused_delta_net` takes them
     accepted: Tensor | None = None
 

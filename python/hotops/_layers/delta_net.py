@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hotops._layers.batch import Batch, RecurrentState
 from hotops._layers.dense import AnyNorm, AnyProjection, Norm
-from hotops._ops.delta_net import fused_delta_net
+from hotops._ops.delta_net import MOST_TAPS_WITH_DRAFTS, fused_delta_net
 
 
 class DeltaNet(NamedTuple):
@@ -25,23 +25,17 @@ class DeltaNet(NamedTuple):
     column_order: Tensor | None = None  # where the projections are not laid out as their name says
 
     @property
-    def projected_widths(self) -> list[int]:
-        heads = self.value_heads
-        return [self.conv_weight.shape[0], heads * self.value_size, heads, heads]
+    def takes_drafts(self) -> bool:
+        return self.conv_weight.shape[1] <= MOST_TAPS_WITH_DRAFTS
 
     def __call__(self, hidden: Tensor, batch: Batch, state: RecurrentState) -> Tensor:
         projected = self.qkv_z_b_a.of_normed(hidden, self.norm)
         if self.column_order is not None:
             projected = projected.index_select(1, self.column_order)
-        if state.projected is not None:
-            state.projected.copy_(projected)
-        mixed = self.mix(projected, None if batch.uniform else batch.cu_seqlens, state)
-        return self.output.added_to(hidden, mixed.flatten(1), self.post_norm)
-
-    def mix(self, projected: Tensor, cu_seqlens: Tensor | None, state: RecurrentState) -> Tensor:
-        """All that reads or writes `state`."""
-        qkv, z, b, a = projected.split_with_sizes(self.projected_widths, 1)
-        return fused_delta_net(
+        heads = self.value_heads
+        widths = [len(self.conv_weight), heads * self.value_size, heads, heads]
+        qkv, z, b, a = projected.split_with_sizes(widths, 1)
+        mixed = fused_delta_net(
             qkv,
             z.view(-1, self.value_heads, self.value_size),
             a,
@@ -53,7 +47,7 @@ class DeltaNet(NamedTuple):
             state.convolution,
             state.recurrent,
             state.slots,
-            cu_seqlens,
+            None if batch.uniform else batch.cu_seqlens,
             eps=self.gated_norm.eps,
             has_state=state.has_state,
             pad_slot=state.pad_slot,
@@ -61,6 +55,7 @@ class DeltaNet(NamedTuple):
             draft_slots=state.draft_slots,
             accepted=state.accepted,
         )
+        return self.output.added_to(hidden, mixed.flatten(1), self.post_norm)
 
 
 def order_of_interleaved(net: DeltaNet) -> Tensor:

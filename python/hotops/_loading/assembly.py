@@ -86,10 +86,16 @@ def quantize_in_place(model: Any, choice: str) -> Any:
     encodings = INTEGER_CHECKPOINTS if model.device.type == "cpu" else ()
     for name in filter(_is_projection, [name for name, _ in model.named_parameters()]):
         plain = model.get_parameter(name).detach()
-        pieces = _rounded([plain], plain.shape, choice)
-        set_weight(model, name, gathered(name, pieces, plain, plain.device, encodings))
+        set_weight(model, name, rounded_weight(name, plain, choice, encodings))
     model.set_experts_implementation("eager")
     return with_packed_weights(model.requires_grad_(False))
+
+
+def rounded_weight(
+    name: str, plain: Tensor, choice: str, rounding_encodings: tuple[str, ...]
+) -> Tensor:
+    pieces = _rounded([plain], plain.shape, choice)
+    return gathered(name, pieces, plain, plain.device, rounding_encodings)
 
 
 def empty_model(

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from hotops._layers.families import family_of
-from hotops._loading.assembly import loaded_weight
+from hotops._loading.assembly import loaded_weight, rounded_weight
 from hotops._loading.hub import Repository
 from hotops._loading.routes import open_safetensors, split_gguf_name
 from hotops._packed import PackedWeight
@@ -37,11 +37,19 @@ class DraftWeights:
         """A GGUF file has no `repository` to read them from."""
         self._repository, self._quantize = repository, quantize
         self._layer: nn.Module | None = None
+        self._head: Tensor | None = None
 
     def layer_like(self, empty: nn.Module, model: Any) -> nn.Module:
         if self._layer is None:
             self._layer = self._filled(empty, model)
         return self._layer.to(model.device, model.dtype).eval()
+
+    def rounded_head(self, head: Tensor) -> Tensor:
+        """If the model's head changes later, this one only makes worse drafts."""
+        kept = self._head
+        if kept is None or (kept.shape, kept.device) != (head.shape, head.device):
+            kept = self._head = rounded_weight("lm_head.weight", head.detach(), "int8", ())
+        return kept
 
     def _filled(self, layer: nn.Module, model: Any) -> nn.Module:
         if self._repository is None:
@@ -57,6 +65,10 @@ class DraftWeights:
             weight = loaded_weight(
                 checkpoint, stored, like, model.device, self._quantize, encodings
             )
-            owner, _, attribute = name.rpartition(".")
-            setattr(layer.get_submodule(owner), attribute, nn.Parameter(weight, False))
+            set_parameter(layer, name, weight)
         return layer
+
+
+def set_parameter(module: nn.Module, name: str, weight: Tensor) -> None:
+    owner, _, attribute = name.rpartition(".")
+    setattr(module.get_submodule(owner), attribute, nn.Parameter(weight, False))

@@ -61,6 +61,11 @@ def op_arguments(random: Random, tokens: int, sizes: Sizes) -> dict[str, dict[st
         "slots": rule["slots"],
         "cu_seqlens": rule["cu_seqlens"],
     }
+    draw = found["sample"]
+    found["rejection_sample"] = draw | {
+        "logits": draw["logits"][:, None].expand(-1, 2, -1),
+        "drafts": draw["seeds"][:, None],
+    }
     if tokens > 1:
         net |= {"slots": rule["slots"], "cu_seqlens": rule["cu_seqlens"]}
     return dict(sorted(found.items()))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hotops._measuring.requests import SHORT_OUTPUT
 from hotops._measuring.timing import Stopwatch
-from hotops._transformers.speculation import tokens_of_each_step
+from hotops._transformers.pacing import tokens_of_each_step
 
 Options = dict[str, Any]
 

@@ -10,12 +10,14 @@ import torch
 import transformers
 
 from hotops._loading.assembly import empty_model, quantize_in_place, set_weight, with_packed_weights
+from hotops._loading.draft import DraftWeights, offer_draft_layer, set_parameter
 from hotops._loading.routes import load_packed, open_checkpoint, split_gguf_name
-from hotops._measuring.random_packed import RandomPacked
+from hotops._measuring.random_packed import SPREAD, RandomPacked
 from hotops._models.diagnosis import diagnose
 from hotops._models.recipes import Recipe, recipe_of
 from hotops._models.shapes import SHAPES, shape_config
 from hotops._transformers import PatchReport, patch_quietly
+from hotops._transformers.drafting import DRAFT
 
 _CHECKPOINT = "a folder, a GGUF file or a name on the Hub"
 
@@ -86,6 +88,27 @@ def _filled(model: Any, recipe: Recipe, device: torch.device, dtype: torch.dtype
         if kind := recipe.kind_of(name):
             set_weight(model, name, packed.like(name, kind, like))
     return with_packed_weights(model)
+
+
+class _RandomDraft(DraftWeights):
+    def _filled(self, layer: torch.nn.Module, model: Any) -> torch.nn.Module:
+        recipe, packed = recipe_of(model.config), RandomPacked(model.device, model.dtype)
+        for name, like in list(layer.named_parameters()):
+            if kind := recipe and recipe.kind_of(name):
+                weight: torch.Tensor = packed.like(name, kind, like)
+            else:
+                weight = torch.empty_like(like, device=model.device, dtype=model.dtype)
+                weight.normal_(mean=weight.ndim == 1, std=SPREAD)
+            set_parameter(layer, name, weight)
+        return layer
+
+
+def offer_any_draft_layer(model: Any, name: str, quantize: str | None) -> None:
+    """For a model from `find_model`: its checkpoint's MTP layer, or a random one for a shape."""
+    if name.lower() in SHAPES:
+        vars(model)[DRAFT] = _RandomDraft(None, quantize)
+    else:
+        offer_draft_layer(model, name, quantize, None, {})
 
 
 def embedding_spread(config: Any) -> float:

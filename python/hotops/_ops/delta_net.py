@@ -13,6 +13,7 @@ from hotops._ops.activation import activation_code
 from hotops._ops.missing import require_tensors
 
 CHECKPOINT_ALIGNMENT = 64
+MOST_TAPS_WITH_DRAFTS = 4
 
 _causal_conv1d = native_op("causal_conv1d")
 _gated_delta_rule = native_op("gated_delta_rule")

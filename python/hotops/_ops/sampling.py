@@ -7,10 +7,15 @@ from hotops._native import native_op
 from hotops._ops.missing import require_tensors
 
 _sample = native_op("sample")
+_rejection_sample = native_op("rejection_sample")
 
 
-def _number_and_rows(option: float | Tensor) -> tuple[float, Tensor | None]:
-    return (0, option) if isinstance(option, Tensor) else (option, None)
+def _numbers_and_rows(*options: float | Tensor) -> list[float | Tensor | None]:
+    return [
+        x
+        for option in options
+        for x in ((0, option) if isinstance(option, Tensor) else (option, None))
+    ]
 
 
 def sample(
@@ -29,14 +34,29 @@ def sample(
     """
     require_tensors("sample", logits=logits)
     ids = logits.new_empty(logits.shape[:1], dtype=torch.int64)
-    _sample(
-        ids,
-        logits,
-        seeds,
-        offsets,
-        *_number_and_rows(temperature),
-        *_number_and_rows(top_k),
-        *_number_and_rows(top_p),
-        *_number_and_rows(min_p),
-    )
+    _sample(ids, logits, seeds, offsets, *_numbers_and_rows(temperature, top_k, top_p, min_p))
     return ids
+
+
+def rejection_sample(
+    logits: Tensor,
+    drafts: Tensor,
+    seeds: Tensor,
+    offsets: Tensor,
+    *,
+    temperature: float | Tensor = 1.0,
+    top_k: int | Tensor = 0,
+    top_p: float | Tensor = 1.0,
+    min_p: float | Tensor = 0.0,
+) -> tuple[Tensor, Tensor]:
+    """Verifies `drafts`, `[S, N - 1]`, against `logits`, `[S, N, vocabulary]`.
+
+    Returns `ids`, `[S, N]`, as `sample` draws them at `offsets + i`, and `counts`, `[S]`. The first
+    `counts` ids continue a sequence: the accepted drafts, and one more token.
+    """
+    require_tensors("rejection_sample", logits=logits)
+    ids = logits.new_empty(logits.shape[:2], dtype=torch.int64)
+    counts = logits.new_empty(logits.shape[:1], dtype=torch.int64)
+    options = _numbers_and_rows(temperature, top_k, top_p, min_p)
+    _rejection_sample(ids, counts, logits, drafts, seeds, offsets, *options)
+    return ids, counts

@@ -2,13 +2,16 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from hotops._ops.sampling import sample
+from hotops._ops.sampling import rejection_sample, sample
 from hotops._transformers.graphs import Recording
 from hotops._transformers.rules import Choice, Stop
+
+_FILTERS = ("temperature", "top_k", "top_p", "min_p")
 
 
 class Chooser:
@@ -23,6 +26,7 @@ class Chooser:
         """`logits` is shaped and typed like those that `choose` will get."""
         sequences, vocabulary = logits.shape
         self._choice = choice
+        self._filters: dict[str, Any] = {name: getattr(choice, name) for name in _FILTERS}
         self.samples = choice.temperature != 0
         # One tensor, so that the host learns of NaN in the copy that brings it the tokens.
         self.outcome = step.fixed("outcome", logits.new_zeros(2, sequences, dtype=torch.int64))
@@ -83,7 +87,7 @@ class Chooser:
             logits.index_add_(1, self._banned_tokens, self._bans)
         torch.amax(logits, 1, out=self._peaks)
         if self._penalties is not None:
-            logits = torch.where(logits < 0, logits * self._penalties, logits / self._penalties)
+            logits = _penalised(logits, self._penalties)
         tokens = self.draw(logits, counts)
         if self._penalties is not None:
             self._penalties.scatter_(1, tokens[:, None], choice.repetition_penalty)
@@ -94,19 +98,51 @@ class Chooser:
             self.ended.logical_or_((tokens[:, None] == self._eos_tokens).any(1))
         return tokens
 
+    def choose_among(
+        self, logits: Tensor, tokens: Tensor, counts: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """What `choose` would draw after each of `tokens`, of which all but the first are drafts.
+
+        Also returns each row's largest logit, and how many of the draws follow right drafts. It
+        overwrites `logits`, and `keep` must follow.
+        """
+        places = torch.arange(tokens.shape[1], device=tokens.device)
+        if self._ban_ends:
+            is_banned = (counts[:, None] + places)[..., None] < self._ban_lengths
+            bans = torch.where(is_banned, -math.inf, 0).to(logits.dtype)
+            logits.index_add_(2, self._banned_tokens, bans)
+        peaks = logits.amax(2)
+        if self._penalties is not None:
+            seen = torch.where(places <= places[:, None], tokens[:, None], tokens[:, None, :1])
+            penalties = self._penalties[:, None].repeat(1, len(places), 1)
+            logits = _penalised(
+                logits, penalties.scatter_(2, seen, self._choice.repetition_penalty)
+            )
+        drawn, kept = rejection_sample(logits, tokens[:, 1:], self._seeds, counts, **self._filters)
+        return drawn, peaks, kept
+
+    def keep(self, drawn: Tensor, counts: Tensor) -> Tensor:
+        """Takes each sequence's first `counts` tokens up to its end, and returns how many."""
+        if self.ended is not None:
+            is_end = (drawn[..., None] == self._eos_tokens).any(2)
+            through_end = (is_end.cumsum(1) == 0).sum(1) + 1
+            self.ended.logical_or_(through_end <= counts)
+            counts = counts.minimum(through_end)
+        text = torch.cat([self.tokens[:, None], drawn], 1)
+        if self._penalties is not None:
+            places = torch.arange(text.shape[1], device=text.device).minimum(counts[:, None])
+            self._penalties.scatter_(1, text.gather(1, places), self._choice.repetition_penalty)
+        torch.gather(text, 1, counts[:, None], out=self.tokens[:, None])
+        return counts
+
     def draw(self, logits: Tensor, counts: Tensor) -> Tensor:
         """Without bans and penalties. It changes nothing."""
-        choice = self._choice
-        return sample(
-            logits,
-            self._seeds,
-            counts,
-            temperature=choice.temperature,
-            top_k=choice.top_k,
-            top_p=choice.top_p,
-            min_p=choice.min_p,
-        )
+        return sample(logits, self._seeds, counts, **self._filters)
 
     def _upload(self, numbers: list[int]) -> Tensor:
         on_host = torch.tensor(numbers, dtype=torch.int64, device="cpu")
         return on_host.to(self.tokens.device, non_blocking=True)
+
+
+def _penalised(logits: Tensor, penalties: Tensor) -> Tensor:
+    return torch.where(logits < 0, logits * penalties, logits / penalties)

@@ -1,16 +1,15 @@
 """The fast loop: after the prompt, each step is a fixed list of kernels on fixed tensors."""
 
 import time
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from hotops._interrupts import inference_mode
-from hotops._layers import Batch, Decoder, Pages, Projection
+from hotops._layers import Decoder, Projection
 from hotops._layers.foreign import Function
 from hotops._transformers.cache import Past
 from hotops._transformers.callbacks import Scoring
@@ -18,6 +17,7 @@ from hotops._transformers.choosing import Chooser
 from hotops._transformers.graphs import Recorder, Recording
 from hotops._transformers.reading import Reading
 from hotops._transformers.rules import Stop
+from hotops._transformers.stretch import Stretch
 from hotops._transformers.transcript import Transcript
 from hotops._transformers.workspaces import Workspace
 
@@ -56,6 +56,15 @@ class Head(NamedTuple):
             logits.div_(self.softcap).tanh_().mul_(self.softcap)
 
 
+class Drafting(Protocol):
+    """Takes the place of the plain steps."""
+
+    @property
+    def spare_columns(self) -> int: ...
+
+    def run_stretch(self, count: int, steps: int) -> None: ...
+
+
 @dataclass
 class FastLoop:
     """Decodes in stretches, each as long as the room that the cache can afford to reserve."""
@@ -77,26 +86,32 @@ class FastLoop:
     def is_native(self) -> bool:
         return not self.reading.left and isinstance(self.head.projection, Projection)
 
-    def run(self, run_stretch: Callable[[int, int], None] | None = None) -> None:
-        """`run_stretch` takes the place of `_run_stretch`, for a loop with drafts."""
+    def run(self, drafting: Drafting | None = None) -> None:
         self.choose(self.logits, 0)
         self.transcript.add()
         count = 1
         affordable = self.past.affordable_columns()
-        if run_stretch is not None:
+        if drafting is not None:
             affordable = max(affordable, _LEAST_DRAFTED_TOKENS // len(self.live))
         while count < self.stop.max_new_tokens and not self.is_over():
-            room = self.past.room_at_home or affordable
+            room = affordable if drafting else self.past.room_at_home or affordable
             steps = min(self.stop.max_new_tokens - count, room, _MAX_STRETCH)
-            self.past.reserve(steps)
+            self.past.reserve(steps + (drafting.spare_columns if drafting else 0))
             try:
-                (run_stretch or self._run_stretch)(count, steps)
+                (drafting.run_stretch if drafting else self._run_stretch)(count, steps)
                 self.transcript.catch_up()
             finally:
                 # Steps past the end wrote into spare columns, which the cache never shows.
                 self.past.commit(max(len(self.transcript) - count, 0))
             count = len(self.transcript)
         self.transcript.catch_up()
+
+    def stretch(self, count: int, columns: int, recording: Recording, span: int = 0) -> Stretch:
+        """For the `columns` after `count` new tokens, with tables for at least `span`."""
+        ahead = torch.arange(count, count + max(columns, span), device=self.reading.device)
+        live = torch.nn.functional.pad(self.live, (0, count - 1), value=True)
+        positions = self.last_positions + ahead
+        return Stretch(self.reading, self.past, live, positions, count, columns, recording)
 
     def is_over(self) -> bool:
         return self.transcript.is_complete or time.time() > self.stop.deadline
@@ -110,7 +125,7 @@ class FastLoop:
 
     def take_step(self, step: "Step", index: int, recorder: Recorder | None) -> None:
         self.chooser.prepare(step.count + index)
-        step.prepare(index)
+        step.stretch.prepare(index)
         step.recording.run(step, recorder)
         if self.scoring is not None:
             if self.scoring.calls_processors:
@@ -142,58 +157,25 @@ class Step:
     ) -> None:
         self._loop, self.recording, self.count = loop, recording, count
         self.normed: Tensor | None = None  # receives the input of the head
-        reading, past, sequences = loop.reading, loop.past, len(loop.live)
-        self._freezes_states = past.has_states
-
-        ahead = torch.arange(count, count + span, device=reading.device)
-        self._positions = loop.last_positions + ahead
-        self._follows_length = reading.rope.depends_on_length
-        if self._follows_length:
-            tables = reading.rope.tables(self._positions[..., :1], sequences)
-            tables = {name: x.repeat_interleave(span, dim=0) for name, x in tables.items()}
-        else:
-            tables = reading.rope.tables(self._positions, sequences)
-        self._tables = {name: recording.fixed(("table", name), x) for name, x in tables.items()}
-
-        live = torch.nn.functional.pad(loop.live, (0, count - 1 + steps), value=True)
-        stretches = past.place(live, steps)
-        recording.expect((past.layout, loop.head.facts, loop.chooser.facts, loop.scoring is None))
-
-        # All that changes from step to step rises by one, so one kernel advances it.
-        counters = [
-            torch.full_like(loop.chooser.tokens, count),
-            torch.arange(sequences, device=reading.device) * span,
-        ]
-        for stretch in stretches:
-            counters += [stretch.slot_mapping[::steps], stretch.seq_lens - steps + 1]
-        self.counters = recording.fixed("counters", torch.stack(counters))
-        self._counts, rope_rows, *rest = self.counters.unbind()
-        self.batch = Batch(rope_rows, self._tables)
-        blocks = [recording.fixed(("blocks", i), x.block_tables) for i, x in enumerate(stretches)]
-        past.state_slots = recording.fixed("state slots", past.state_slots)
-        self.pasts = list(past.open(list(map(Pages, rest[0::2], blocks, rest[1::2]))))
-
-    def prepare(self, index: int) -> None:
-        """Call before step `index`. No part of a graph."""
-        if self._follows_length:
-            sequences, span = len(self._counts), self._positions.shape[-1]
-            positions = self._positions[..., index : index + 1]
-            for name, rows in self._loop.reading.rope.tables(positions, sequences).items():
-                self._tables[name][index::span] = rows
+        self._freezes_states = loop.past.has_states
+        self.stretch = loop.stretch(count, steps, recording, span)
+        recording.expect(
+            (loop.past.layout, loop.head.facts, loop.chooser.facts, loop.scoring is None)
+        )
 
     def __call__(self) -> None:
-        loop = self._loop
+        loop, stretch = self._loop, self.stretch
         # What a hook keeps must be an ordinary tensor.
         with inference_mode(True) if loop.is_native else nullcontext():
             if self._freezes_states and loop.chooser.ended is not None:
                 # A state cannot be rewound, so steps past the end are made padding.
                 loop.past.state_slots.masked_fill_(loop.chooser.ended.all(), -1)
             hidden = loop.reading.embedding_scale(self._embed())
-            hidden = loop.reading.decoder(hidden, self.batch, self.pasts)
+            hidden = loop.reading.decoder(hidden, stretch.batch, stretch.pasts)
             loop.head.project(hidden, loop.reading.decoder, loop.logits, self.normed)
             if loop.scoring is None:
-                loop.chooser.choose(loop.logits, self._counts)
-            self.counters.add_(1)
+                loop.chooser.choose(loop.logits, stretch.counts)
+            stretch.counters.add_(1)
 
     def _embed(self) -> Tensor:
         embed, tokens = self._loop.reading.embed, self._loop.chooser.tokens

@@ -4,7 +4,6 @@ A guess decides only how fast the text comes, and never what it is.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,9 +18,13 @@ from hotops._transformers import drafting
 from hotops._transformers.calling import CACHE
 from hotops._transformers.generators import path_to_decoder
 from hotops._transformers.lending import branch
-
-# Picks each sequence's draft from logits. The number says how many drafts come before it.
-Draw = Callable[[Tensor, int], Tensor]
+from hotops._transformers.reading import current_reading
+from hotops._transformers.resident_drafters import (
+    Draw,
+    ResidentDrafter,
+    ResidentLookup,
+    ResidentPrediction,
+)
 
 _LONGEST_MATCH = 4
 _OTHER_METHODS = ("assistant_early_exit", "assistant_ensemble_weight", "speculation_type")
@@ -46,6 +49,10 @@ class Drafter(ABC):
     @abstractmethod
     def propose(self, count: int, draw: Draw, ended: list[bool]) -> Tensor | None:
         """`[sequences, count]`, if it has a guess for every sequence that has not ended."""
+
+    def resident(self, text: Tensor) -> ResidentDrafter | None:
+        """What takes its place straight after `start`, if it can do without the host."""
+        return None
 
 
 def find_drafter(model: Any, settings: Any, assistant: Any) -> Drafter:
@@ -90,6 +97,9 @@ class _Lookup(Drafter):
         ]
         return torch.tensor(drafts, dtype=torch.int64, device="cpu")
 
+    def resident(self, text: Tensor) -> ResidentDrafter:
+        return ResidentLookup(text, self._longest_match)
+
     def _sequel(self, text: str) -> str:
         for size in range(min(self._longest_match, len(text) - 1), 0, -1):
             if (start := text.rfind(text[-size:], 0, -1)) >= 0:
@@ -113,17 +123,23 @@ class _Model(Drafter):
         self._live = pad(self._live, (0, tokens.shape[1]), value=True)
 
     def propose(self, count: int, draw: Draw, ended: list[bool]) -> Tensor:
-        tokens, states = torch.cat(self._tokens, 1), self._states
-        self._tokens, self._states = [], []
+        tokens, states = self._take_unread()
         cache, drafts = self._cache, []
         for index in range(count):
             cache = branch(cache) if index == 1 else cache  # The cache itself gets no draft.
-            live = pad(self._live, (0, index), value=True).long()
-            positions = (live.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-            inputs = {"attention_mask": live, "position_ids": positions, "use_cache": True}
-            logits, states = self._run(tokens, states, inputs | {CACHE: cache})
+            logits, states = self._run(tokens, states, self._inputs(tokens, cache, index))
             drafts.append(tokens := draw(logits, index)[:, None])
         return torch.cat(drafts, 1)
+
+    def _take_unread(self) -> tuple[Tensor, list[Tensor]]:
+        unread = torch.cat(self._tokens, 1), self._states
+        self._tokens, self._states = [], []
+        return unread
+
+    def _inputs(self, tokens: Tensor, cache: Any, drafts: int) -> dict[str, Any]:
+        live = pad(self._live, (0, drafts), value=True).long().to(tokens.device)
+        positions = (live.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
+        return {"attention_mask": live, "position_ids": positions, "use_cache": True, CACHE: cache}
 
     @abstractmethod
     def _run(
@@ -137,7 +153,7 @@ class _Assistant(_Model):
         if not path_to_decoder(assistant) or assistant.device != model.device:
             raise UnsupportedError("assistant_model is of another family, or on another device")
         limit = assistant.generation_config.num_assistant_tokens or limit
-        cost = _bytes_read(assistant) / _bytes_read(model)
+        cost = _bytes_of_step(assistant) / _bytes_of_step(model)
         super().__init__(assistant.config.get_text_config(), limit, cost)
         self._assistant = assistant
 
@@ -161,8 +177,8 @@ class _MultiTokenPrediction(_Model):
         if not drafting.has_draft_weights(model):
             raise UnsupportedError("use_mtp is set, but hotops.from_pretrained did not load it")
         self._layer, self._decoder = drafting.draft_decoder(model)
-        self._head = model.lm_head
-        cost = _bytes_read(model, self._decoder) / _bytes_read(model)
+        self._head = drafting.draft_head(model)
+        cost = _bytes_read(self._decoder, *self._head.weights) / _bytes_of_step(model)
         super().__init__(self._decoder.config, limit, cost)
 
     def start(self, text: Tensor, live: Tensor, states: list[Tensor]) -> None:
@@ -173,6 +189,15 @@ class _MultiTokenPrediction(_Model):
         self._tokens, self._live = [text[:, -columns:]], live[:, -columns:]
         self._states = [known[:, -columns:]]
 
+    def resident(self, text: Tensor) -> ResidentDrafter | None:
+        if (reading := current_reading(self._decoder)).left:
+            return None
+        tokens, states = self._take_unread()
+        _, (state,) = self._run(tokens, states, self._inputs(tokens, self._cache, 0))
+        return ResidentPrediction(
+            self._layer, reading, self._head, self._cache, self._live, state[:, 0]
+        )
+
     def _run(
         self, tokens: Tensor, states: list[Tensor], inputs: dict[str, Any]
     ) -> tuple[Tensor, list[Tensor]]:
@@ -181,13 +206,15 @@ class _MultiTokenPrediction(_Model):
         joined = linear(torch.cat(halves, 2).flatten(0, 1), layer.eh_proj.weight)
         output = self._decoder(inputs_embeds=joined.unflatten(0, tokens.shape), **inputs)
         state = output.last_hidden_state[:, -1:]
-        return linear(state[:, 0], self._head.weight, self._head.bias), [state]
+        return linear(state[:, 0], *self._head.weights, *self._head.biases), [state]
 
 
-def _bytes_read(model: Any, decoder: Any = None) -> float:
-    """By a step of `decoder`, which is the model's own by default, and of the model's head."""
-    decoder = decoder or model.get_decoder()
-    config, total = decoder.config, stored_bytes(model.lm_head.weight)
+def _bytes_of_step(model: Any) -> float:
+    return _bytes_read(model.get_decoder(), model.lm_head.weight)
+
+
+def _bytes_read(decoder: Any, head: Tensor) -> float:
+    config, total = decoder.config, stored_bytes(head)
     for weight in decoder.layers.parameters():
         are_experts = weight.ndim == 3 and hasattr(config, "num_experts_per_tok")
         share = config.num_experts_per_tok / len(weight) if are_experts else 1

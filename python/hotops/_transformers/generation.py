@@ -3,6 +3,7 @@
 `generate` itself stays transformers': it has merged and checked every option when it calls these.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -26,6 +27,7 @@ from hotops._transformers.masks import check_windows, is_left_padded, read_mask
 from hotops._transformers.prompts import Prompt
 from hotops._transformers.provenance import names_in_method, survey_of
 from hotops._transformers.reading import Reading, current_reading
+from hotops._transformers.rounds import is_synthetic
 from hotops._transformers.rules import Stop, read_choice, read_stop, split_processors
 from hotops._transformers.speculation import Speculation
 from hotops._transformers.subclassing import is_overridden, shipped_class
@@ -141,13 +143,14 @@ def assisted_decoding(
 
 
 def _check_drafting(plan: _Plan) -> None:
-    if plan.reading.device.type != "cpu":
-        raise UnsupportedError("decoding is assisted, and the model is on a GPU")
     # In either case, a rejected draft would be noticed.
     if plan.reading.left or not isinstance(plan.head.projection, Projection):
         raise UnsupportedError("decoding is assisted, and a module runs its own code")
     if plan.reading.rope.depends_on_length:
         raise UnsupportedError("decoding is assisted, and the rope scaling is dynamic")
+    for mixer, _ in plan.reading.decoder.layers:
+        if isinstance(mixer, DeltaNet) and not mixer.takes_drafts:
+            raise UnsupportedError("decoding is assisted, and a convolution is too wide for that")
 
 
 def _plan(
@@ -232,6 +235,17 @@ def _lag(plan: _Plan, sequences: int) -> int:
     return LAG[reading.device.type]
 
 
+def _may_draft_ahead(plan: _Plan, sequences: int) -> bool:
+    """A returned cache must hold the same columns of every sequence, and none past the end."""
+    stop = plan.stop
+    if sequences == 1:
+        # A CPU has no launches to save, and its host knows when there is nothing to look up.
+        is_worthwhile = plan.reading.device.type != "cpu" or is_synthetic()
+        return is_worthwhile and not (plan.keeps_cache and stop.criteria)
+    may_end_early = stop.criteria or stop.eos_tokens or stop.deadline < math.inf
+    return not (plan.keeps_cache and may_end_early)
+
+
 def _generate(
     model: Any,
     plan: _Plan,
@@ -291,8 +305,11 @@ def _generate(
             workspace,
             recorder,
         )
-        run_stretch = Speculation(loop, drafter, prompt, states).run_stretch if drafter else None
-        Call(sequences).run(partial(loop.run, run_stretch))
+        drafting = None
+        if drafter:
+            may_run_ahead = scoring is None and _may_draft_ahead(plan, sequences)
+            drafting = Speculation(loop, drafter, prompt, states, may_run_ahead)
+        Call(sequences).run(partial(loop.run, drafting))
         if plan.keeps_cache:
             past.hand_over()
     if streamer is not None:

@@ -1,8 +1,7 @@
 """The host's side of decoding: it reads the tokens a few steps after the device chose them."""
 
 import math
-from collections import deque
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,16 +9,8 @@ from torch import Tensor
 from hotops._transformers.callbacks import Criteria
 from hotops._transformers.choosing import Chooser
 from hotops._transformers.fallback import warn
+from hotops._transformers.mailbox import Mailbox
 from hotops._transformers.rules import Stop
-
-
-class _Slot(NamedTuple):
-    """Where one step's outcome arrives on the host."""
-
-    outcome: Tensor
-    tokens: Tensor
-    peaks: Tensor
-    arrived: torch.cuda.Event | None
 
 
 class Transcript:
@@ -43,12 +34,7 @@ class Transcript:
         self.ended = [False] * len(prompt)
         self._has_warned = False
         self._steps: list[list[int]] = []
-        self._in_flight: deque[_Slot] = deque()
-        is_gpu, shape = chooser.outcome.is_cuda, chooser.outcome.shape
-        ring = torch.empty(lag + 1, *shape, dtype=torch.int64, device="cpu", pin_memory=is_gpu)
-        self._idle = deque(
-            _Slot(row, *chooser.split(row), torch.cuda.Event() if is_gpu else None) for row in ring
-        )
+        self._mailbox = Mailbox(chooser.outcome, lag)
 
     def __len__(self) -> int:
         return len(self._steps)
@@ -57,43 +43,43 @@ class Transcript:
     def is_complete(self) -> bool:
         return all(self.ended)
 
+    @property
+    def padded(self) -> list[bool]:
+        """Without a pad token, a sequence that has ended goes on like the others."""
+        return [False] * len(self.ended) if self._stop.pad_token is None else self.ended
+
     def add(self) -> None:
         """Starts to fetch the chooser's tokens, and reads those that were added `lag` steps ago."""
-        slot = self._idle.popleft()
-        slot.outcome.copy_(self._chooser.outcome, non_blocking=True)
-        if slot.arrived is not None:
-            slot.arrived.record()
-        self._in_flight.append(slot)
+        self._mailbox.send()
         # Someone is waiting for the first token, and the next step may have to be captured.
         is_awaited = self._streamer is not None and not self._steps
-        if len(self._in_flight) > self._lag or is_awaited:
+        if len(self._mailbox) > self._lag or is_awaited:
             self._read_oldest()
 
     def catch_up(self) -> None:
-        while self._in_flight:
+        while self._mailbox:
             self._read_oldest()
 
     def sequences(self) -> Tensor:
         new_tokens = torch.tensor(self._steps, device=self._prompt.device)
         return torch.cat([self._prompt, new_tokens.T], dim=1)
 
-    def _read_oldest(self) -> None:
-        slot = self._in_flight.popleft()
-        self._idle.append(slot)
-        if slot.arrived is not None:
-            slot.arrived.synchronize()
-        if self.is_complete:  # the device ran past the end
-            return
-        tokens, pad = slot.tokens.tolist(), self._stop.pad_token
-        self._check_logits(tokens, slot.peaks.tolist())
-        if pad is not None:
+    def append(self, tokens: list[int], peaks: list[float]) -> None:
+        """One more token of each sequence, and the largest logit that it was chosen from."""
+        self._check_logits(tokens, peaks)
+        if (pad := self._stop.pad_token) is not None:
             tokens = [pad if end else token for token, end in zip(tokens, self.ended, strict=True)]
         self._steps.append(tokens)
         self._note_ends([token in self._stop.eos_tokens for token in tokens])
         if self._criteria is not None and self._note_ends(self._criteria(tokens)):
             self._chooser.end(self.ended)
         if self._streamer is not None:
-            self._streamer.put(slot.tokens.new_tensor(tokens))
+            self._streamer.put(torch.tensor(tokens, device="cpu"))
+
+    def _read_oldest(self) -> None:
+        tokens, peaks = self._chooser.split(self._mailbox.receive())
+        if not self.is_complete:  # or else the device ran past the end
+            self.append(tokens.tolist(), peaks.tolist())
 
     def _check_logits(self, tokens: list[int], peaks: list[float]) -> None:
         is_padded = self._stop.pad_token is not None

@@ -1,5 +1,7 @@
 """Choosing the next token, by the Gumbel-max trick with counter-based noise."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -63,3 +65,20 @@ def sample(
     drawn = torch.empty_like(scores).scatter_(1, ids, scores).argmax(-1)
     greedy = (temperature <= 0) | peak.isinf()
     return ids[:, 0].where(greedy[:, 0], drawn)
+
+
+def rejection_sample(
+    logits: Tensor,
+    drafts: Tensor,
+    seeds: Tensor,
+    offsets: Tensor,
+    *,
+    temperature: float | Tensor = 1.0,
+    top_k: int | Tensor = 0,
+    top_p: float | Tensor = 1.0,
+    min_p: float | Tensor = 0.0,
+) -> tuple[Tensor, Tensor]:
+    draw = partial(sample, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+    rows = enumerate(logits.unbind(1))
+    ids = torch.stack([draw(row, seeds, offsets + place) for place, row in rows], 1)
+    return ids, (ids[:, :-1] == drafts).cumprod(1).sum(1) + 1

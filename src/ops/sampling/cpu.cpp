@@ -4,7 +4,6 @@
 
 #include "cpu/functions.h"
 #include "cpu/threads.h"
-#include "ops/sampling/draw.h"
 #include "ops/sampling/kernels.h"
 
 namespace hotops::HOTOPS_ISA {
@@ -134,7 +133,7 @@ class Draw {
 
 template <class T>
 int sample_row(const SampleProblem& p, int64_t row, uint64_t* ranks) {
-  const T* logits = p.logits.at<T>(row);
+  const T* logits = p.logits_of<T>(row);
   const float peak = max_in(logits, p.vocabulary);
   if (peak == -kInfinity) return 0;
   const auto first = static_cast<int>(index_of(peak, logits, p.vocabulary));
@@ -156,7 +155,7 @@ int sample_row(const SampleProblem& p, int64_t row, uint64_t* ranks) {
   } else {
     draw.list_from(logits, p.vocabulary, min_p);
   }
-  return draw.winner(first, min_p, GumbelNoise(p.seeds.integer(row), p.offsets.integer(row)));
+  return draw.winner(first, min_p, p.noise(row));
 }
 
 void run(Call& call, const SampleProblem& p) {
@@ -164,9 +163,10 @@ void run(Call& call, const SampleProblem& p) {
   auto* const ranks = call.scratch<uint64_t>(workers.count() * p.vocabulary);
   workers.run([&](int64_t row, int64_t worker) {
     with_float_type(p.dtype, [&](auto type) {
-      *p.ids.at<int64_t>(row) = sample_row<decltype(type)>(p, row, ranks + worker * p.vocabulary);
+      p.id(row) = sample_row<decltype(type)>(p, row, ranks + worker * p.vocabulary);
     });
   });
+  for (int64_t s = 0; p.counts && s < p.rows / p.width; ++s) p.count_accepted(s);
 }
 
 HOTOPS_PROVIDE(sample_kernel, CpuIsa::HOTOPS_ISA, run);

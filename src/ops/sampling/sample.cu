@@ -5,7 +5,6 @@
 // without them, and if they reject the token it draws again from those before it. That finds the
 // same token as cutting first would, and seldom takes a second round.
 #include "gpu/pack.h"
-#include "ops/sampling/draw.h"
 #include "ops/sampling/kernels.h"
 #include "ops/sampling/select.h"
 
@@ -26,7 +25,7 @@ template <class P, class Body>
 HOTOPS_DEVICE void for_each_in_chunk(const SampleProblem& p, const Chunks& chunks, int64_t row,
                                      int chunk, Body body) {
   constexpr int kStep = kGroupLanes * P::kLength;
-  const auto* logits = p.logits.at<typename P::Element>(row);
+  const auto* logits = p.logits_of<typename P::Element>(row);
   const int end = lesser((chunk + 1) * chunks.length, p.vocabulary);
   for (int first = chunk * chunks.length + lane_index() * P::kLength; first < end;
        first += 2 * kStep) {
@@ -48,9 +47,7 @@ struct Race {
   float temperature;
 
   HOTOPS_DEVICE Race(const SampleProblem& p, int64_t row, uint64_t top)
-      : noise(p.seeds.integer(row), p.offsets.integer(row)),
-        max(value_of(top)),
-        temperature(p.temperature(row)) {}
+      : noise(p.noise(row)), max(value_of(top)), temperature(p.temperature(row)) {}
 
   HOTOPS_DEVICE bool is_greedy() const { return !(temperature > 0) || fabsf(max) == kInfinity; }
   HOTOPS_DEVICE float exponent(uint64_t rank) const { return (value_of(rank) - max) / temperature; }
@@ -68,7 +65,7 @@ struct Race {
 
 template <class P>
 HOTOPS_DEVICE uint64_t rank_of_token(const SampleProblem& p, int64_t row, int token) {
-  return rank_of(to_float(p.logits.at<typename P::Element>(row)[token]), token);
+  return rank_of(to_float(p.logits_of<typename P::Element>(row)[token]), token);
 }
 
 template <class P>
@@ -124,7 +121,7 @@ __global__ void __launch_bounds__(SamplePolicy::kMaxThreads) draw(SampleProblem 
   const Race race(p, row, top);
   const int k = p.top_k(row);
   if (race.is_greedy()) {
-    if (thread_index() == 0) *p.ids.at<int64_t>(row) = token_of(top);
+    if (thread_index() == 0) p.id(row) = token_of(top);
     return;
   }
 
@@ -195,7 +192,14 @@ __global__ void __launch_bounds__(SamplePolicy::kMaxThreads) draw(SampleProblem 
     }
     if (kept) break;
   }
-  if (thread_index() == 0) *p.ids.at<int64_t>(row) = token_of(winner);
+  if (thread_index() == 0) p.id(row) = token_of(winner);
+}
+
+__global__ void __launch_bounds__(kSummaryThreads)
+    count_accepted(SampleProblem p, int64_t sequences) {
+  const int64_t sequence = int64_t{blockIdx.x} * kSummaryThreads + thread_index();
+  await_previous_kernel();
+  if (sequence < sequences) p.count_accepted(sequence);
 }
 
 void run(Call& call, const SampleProblem& problem, const SamplePolicy& policy) {
@@ -209,6 +213,9 @@ void run(Call& call, const SampleProblem& problem, const SamplePolicy& policy) {
            block_of(kSummaryThreads), problem, chunks);
     launch(call, draw<P>, problem.rows, policy, problem, chunks);
   });
+  const int64_t sequences = problem.counts ? problem.rows / problem.width : 0;
+  launch(call, count_accepted, ceil_div(sequences, kSummaryThreads), block_of(kSummaryThreads),
+         problem, sequences);
 }
 
 HOTOPS_PROVIDE(sample_kernel, GpuTier::portable, run);
