@@ -52,11 +52,13 @@ class Metadata(NamedTuple):
     block_size: int
     longest_context: int
     checkpoints: Tensor | None = None
+    is_uniform: bool = False  # a delta net verifies drafts, and as many for each sequence
 
 
 @_inheriting_no_capability
 class MetadataBuilder(AttentionMetadataBuilder):
     _cudagraph_support = AttentionCGSupport.ALWAYS
+    supports_draft_decode_metadata_update = True  # Then one graph makes all later drafts.
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -83,10 +85,13 @@ class MetadataBuilder(AttentionMetadataBuilder):
             0 if self.graphs_serve_any_batch else common.max_seq_len,
         )
 
+    def update_draft_decode_metadata(self, metadata: Metadata) -> None:
+        """The drafter has already advanced the buffers that it consists of."""
+
 
 class _StateMetadataBuilder(MetadataBuilder):
     # Only hotops' runner captures other batches, since vLLM's own is untested with them.
-    _cudagraph_support = AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
+    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
     _cuts: Cuts | None = None  # those in `_table`
 
     @cached_property
@@ -98,12 +103,24 @@ class _StateMetadataBuilder(MetadataBuilder):
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, **_: Any) -> Metadata:
         metadata = super().build(common_prefix_len, common_attn_metadata)
+        if self.vllm_config.speculative_config is not None:
+            is_uniform = self._is_uniform(common_attn_metadata)
+            is_decode = metadata.is_decode and is_uniform  # A prompt of one token is not verified.
+            metadata = metadata._replace(is_decode=is_decode, is_uniform=is_uniform)
         cuts = releases.checkpoints_in(common_attn_metadata)
         if cuts or self._cuts:
             self._upload(cuts or {})
         if cuts or self.graphs_serve_any_batch:
             return metadata._replace(checkpoints=self._table[: len(metadata.pages.block_tables)])
         return metadata
+
+    def _is_uniform(self, common: Any) -> bool:
+        return not (
+            self.graphs_serve_any_batch
+            or common.max_query_len > self.vllm_config.uniform_decode_query_len
+            or common.num_actual_tokens != common.num_reqs * common.max_query_len
+            or common.is_prefilling.any()
+        )
 
     def _upload(self, cuts: Cuts) -> None:
         rows = [cuts.get(row, (0, 0)) for row in range(len(self._table))]

@@ -13,6 +13,15 @@ from hotops._vllm import releases
 FP8_CACHES = ("fp8", "fp8_e4m3")  # vLLM's names for e4m3
 RANDOM_WEIGHTS = "hotops_random"  # the load format of `hotops bench vllm`
 _PACKABLE_LOAD_FORMATS = ("auto", "hf", "safetensors", RANDOM_WEIGHTS)
+WORKER = "hotops._vllm.runner.Worker"
+MTP_LAYERS = ("qwen3_5_mtp", "qwen3_next_mtp")  # by the `model_type` that vLLM gives them
+# These have no weights, or load them by a config of their own.
+_INDEPENDENT_DRAFTERS = ("ngram", "ngram_gpu", "suffix", "eagle", "eagle3", "draft_model")
+_UNFOLLOWED_SPECULATION = (
+    "enable_adaptive_verification",
+    "prefill_context_kv_only",
+    "prefill_skip_draft_verification",
+)
 
 
 def model_obstacle(config: Any) -> str | None:
@@ -22,7 +31,7 @@ def model_obstacle(config: Any) -> str | None:
         {
             f"the weights are quantised, and {unpackable}": unpackable,
             "LoRA is on": config.lora_config is not None,
-            "speculative decoding is on": config.speculative_config is not None,
+            **_speculation_obstacles(config),
             "torch.compile of the whole model was chosen": config.compilation_config.mode
             == CompilationMode.STOCK_TORCH_COMPILE,
             "batch invariance is on": envs.VLLM_BATCH_INVARIANT,
@@ -61,7 +70,14 @@ def attention_obstacle(config: Any) -> str | None:
 
 def delta_net_obstacle(config: Any) -> str | None:
     replays = getattr(config.cache_config, "use_replayssm", False)
-    return _those_that_hold({**_cache_obstacles(config), "uses --use-replayssm": replays})
+    lacks_counts = config.speculative_config and config.parallel_config.worker_cls != WORKER
+    return _those_that_hold(
+        {
+            **_cache_obstacles(config),
+            "uses --use-replayssm": replays,
+            "verifies drafts, and only hotops' worker says how many were accepted": lacks_counts,
+        }
+    )
 
 
 def experts_obstacle(config: Any) -> str | None:
@@ -74,6 +90,47 @@ def experts_obstacle(config: Any) -> str | None:
             "exchanges tokens with other data-parallel ranks": parallel.data_parallel_size > 1,
         }
     )
+
+
+def drafter_obstacle(config: Any) -> str | None:
+    """Why the drafts are made by vLLM's code. The model that verifies them need not be."""
+    if not _drafts_with_mtp_layer(config):
+        return "hotops runs no drafter but the MTP layer of Qwen3.5/3.6 and Qwen3-Next"
+    has_several = config.speculative_config.use_multi_module_mtp()
+    return "each draft has an MTP layer of its own" if has_several else None
+
+
+def is_drafter(model_config: Any) -> bool:
+    return bool(model_config.runner_type == "draft")
+
+
+def _drafts_with_mtp_layer(config: Any) -> bool:
+    drafts = config.speculative_config
+    return drafts.method == "mtp" and drafts.draft_model_config.hf_config.model_type in MTP_LAYERS
+
+
+def _speculation_obstacles(config: Any) -> dict[str, object]:
+    if (drafts := config.speculative_config) is None:
+        return {}
+    if not releases.installed().verifies_drafts:
+        return {f"hotops' speculative decoding is not tested with vLLM {releases.version()}": True}
+    parallel = config.parallel_config
+    return {
+        "speculative decoding is on under pipeline or data parallelism": (
+            parallel.pipeline_parallel_size > 1 or parallel.data_parallel_size > 1
+        ),
+        **{f"speculative decoding has {x}": getattr(drafts, x) for x in _UNFOLLOWED_SPECULATION},
+    }
+
+
+def _drafter_packing_obstacles(config: Any) -> dict[str, object]:
+    if (drafts := config.speculative_config) is None or not releases.installed().verifies_drafts:
+        return {}
+    is_known = drafts.method in _INDEPENDENT_DRAFTERS or _drafts_with_mtp_layer(config)
+    return {
+        f"hotops' loader is not tested with this {drafts.method} drafter": not is_known,
+        "vLLM quantises the drafter's head": drafts.draft_lm_head_quantization,
+    }
 
 
 def is_packed(config: Any) -> bool:
@@ -106,6 +163,7 @@ def _packing_obstacle(config: Any) -> str | None:
             f"the KV cache is {cache}": cache not in ("auto", "float16", "bfloat16", *FP8_CACHES),
             **{f"attention {why}": holds for why, holds in _scale_obstacles(config).items()},
             f"a block {experts}": experts,
+            **_drafter_packing_obstacles(config),
             "vLLM has chosen their kernels": config.quant_config and not is_packed(config),
         }
     )

@@ -12,12 +12,14 @@ from vllm.forward_context import get_forward_context
 
 from hotops._layers import Batch, Decoder, Past
 from hotops._tape import TapeRecorder
+from hotops._vllm.acceptance import Acceptance
 from hotops._vllm.backends import Metadata
 from hotops._vllm.conventions import Convention
 from hotops._vllm.pasts import pasts_of, throwaway_past
 from hotops._vllm.reading import VllmReader, is_hooked
 from hotops._vllm.report import logger
 from hotops._vllm.rope import Rope
+from hotops._vllm.taps import Taps
 
 # A tape keeps all of its step's activations, and Python's share of a larger step is small.
 _MOST_TAPED_SEQUENCES = 8
@@ -34,14 +36,18 @@ class _TapedStep(NamedTuple):
 class FusedForward:
     keepers: list[Any]
     only_ends_are_read = False  # of the step under way; only hotops' runner can tell
+    acceptance: Acceptance | None = None  # for delta nets that verify drafts
+    taps: Taps | None = None  # for a drafter that reads the inputs of some layers
 
     def __init__(
         self,
         convention: Convention,
         obstacles: dict[nn.Module, str | None],
         left: Collection[nn.Module],
+        reader: type[VllmReader],
     ) -> None:
         self._convention, self._obstacles, self._left = convention, obstacles, set(left)
+        self._reader = reader
         self._tapes: dict[int, _TapedStep] = {}
         # A tape cannot repeat an exchange between ranks, nor the Python of vLLM's modules.
         self._may_tape = get_tensor_model_parallel_world_size() == 1 and not left
@@ -50,7 +56,7 @@ class FusedForward:
     @cached_property
     def decoder(self) -> Decoder:
         """Read again at the first call, when the loader has put the weights where they stay."""
-        reader = VllmReader(self._convention, self._obstacles)
+        reader = self._reader(self._convention, self._obstacles)
         decoder = reader.read_decoder()
         for module in reader.left.keys() - self._left:
             raise RuntimeError(
@@ -71,7 +77,7 @@ class FusedForward:
             return self._measure(hidden, positions)
         metadata = [keeper and by_name[keeper.layer_name] for keeper in self.keepers]
         may_tape = self._may_tape and hidden.is_cpu and len(hidden) <= _MOST_TAPED_SEQUENCES
-        if may_tape and metadata[0].is_decode:
+        if may_tape and self.taps is None and all(group.is_decode for group in metadata):
             return self._taped_step(hidden, positions, features, metadata)
         return self._step(hidden, positions, features, metadata)
 
@@ -88,6 +94,8 @@ class FusedForward:
 
     def _layers(self, hidden: Tensor, batch: Batch, pasts: Sequence[Past]) -> Tensor:
         norm = self.decoder.norm or Tensor.detach
+        if self.taps is not None:
+            return norm(self.taps.run(self.decoder, hidden, batch, pasts))
         # vLLM's modules take the number of tokens from its context.
         if not self.only_ends_are_read or batch.cu_seqlens is None or self._left:
             return norm(self.decoder(hidden, batch, pasts))
@@ -102,13 +110,15 @@ class FusedForward:
         metadata: Sequence[Metadata | None],
     ) -> Tensor:
         batch = Batch(*self._rope(positions), image_features=features)
-        if (first := next(filter(None, metadata), None)) and not first.is_decode:
+        groups = list(filter(None, metadata))
+        if ragged := next((group for group in groups if not group.is_decode), None):
             batch = batch._replace(
-                cu_seqlens=first.cu_seqlens,
-                max_seqlen=first.max_seqlen,
-                longest_context=first.longest_context,
+                cu_seqlens=ragged.cu_seqlens,
+                max_seqlen=ragged.max_seqlen,
+                longest_context=ragged.longest_context,
+                uniform=any(group.is_uniform for group in groups),
             )
-        return self._layers(hidden, batch, pasts_of(self.keepers, metadata))
+        return self._layers(hidden, batch, pasts_of(self.keepers, metadata, self.acceptance))
 
     def _measure(self, hidden: Tensor, positions: Tensor) -> Tensor:
         """Runs every op without a cache, so that vLLM sees the memory that a step takes."""

@@ -9,10 +9,13 @@ from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
 from hotops._layers import Attention, DeltaNet, PagedCache, Pages, Past, RecurrentState
 from hotops._layers.decoder import Mixer
+from hotops._vllm.acceptance import Acceptance
 from hotops._vllm.backends import NULL_BLOCK, Metadata, cache_scales, keys_and_values
 
 
-def pasts_of(keepers: Sequence[Any], metadata: Sequence[Metadata | None]) -> list[Past]:
+def pasts_of(
+    keepers: Sequence[Any], metadata: Sequence[Metadata | None], acceptance: Acceptance | None
+) -> list[Past]:
     pasts: list[Past] = []
     places = None
     for keeper, group in zip(keepers, metadata, strict=True):
@@ -21,11 +24,11 @@ def pasts_of(keepers: Sequence[Any], metadata: Sequence[Metadata | None]) -> lis
         elif isinstance(keeper.kv_cache, Tensor):
             pasts.append(_paged(keeper.kv_cache, group.pages, *cache_scales(keeper)))
         else:
-            places = places or _StatePlaces(group)
+            places = places or _StatePlaces(group, acceptance)
             convolution, recurrent = keeper.kv_cache
             if not is_conv_state_dim_first():
                 convolution = convolution.transpose(1, 2)
-            pasts.append(RecurrentState(convolution, recurrent, *places.of(group)))
+            pasts.append(RecurrentState(convolution, recurrent, **places.of(group)))
     return pasts
 
 
@@ -34,27 +37,38 @@ def _paged(cache: Tensor, pages: Pages, *scales: float) -> PagedCache:
     return PagedCache(*halves, *halves, pages, *scales)
 
 
-_Place = tuple[Tensor, Tensor, int, Tensor | None]  # the rest of a `RecurrentState`
-
-
 class _StatePlaces:
     """Where a batch's states lie. The layers of one cache group share their slots."""
 
-    def __init__(self, group: Metadata) -> None:
+    def __init__(self, group: Metadata, acceptance: Acceptance | None) -> None:
         _, block_tables, seq_lens = group.pages
-        self._has_state = seq_lens > (1 if group.is_decode else group.cu_seqlens.diff())
-        self._column = None
-        if block_tables.shape[1] > 1:
+        self._shared: dict[str, Any] = {"pad_slot": NULL_BLOCK}
+        if not group.is_uniform:
+            self._shared["has_state"] = seq_lens > (
+                1 if group.is_decode else group.cu_seqlens.diff()
+            )
+        if acceptance is not None:
+            self._shared["accepted"] = acceptance.counts[: len(seq_lens)]
+        width = 1 if acceptance is None else acceptance.slots_per_request
+        self._columns = None
+        if block_tables.shape[1] > width:
             # With prefix caching, vLLM moves a state on to the block of its last token.
-            last_token = (seq_lens - 1).div_(group.block_size, rounding_mode="trunc")
-            self._column = last_token.long()[:, None]
-        self._places: dict[int, _Place] = {}
+            last_token = (seq_lens - 1).div_(group.block_size, rounding_mode="trunc")[:, None]
+            if width == 1:
+                self._columns = last_token.long()
+            else:  # The states of its drafts lie in the blocks that follow.
+                self._columns = last_token + torch.arange(width, device=seq_lens.device)
+        self._places: dict[int, dict[str, Any]] = {}
 
-    def of(self, group: Metadata) -> _Place:
+    def of(self, group: Metadata) -> dict[str, Any]:
+        """The rest of a `RecurrentState`."""
         if id(group) not in self._places:
             tables = group.pages.block_tables
-            slots = (tables if self._column is None else tables.gather(1, self._column))[:, 0]
-            self._places[id(group)] = slots, self._has_state, NULL_BLOCK, group.checkpoints
+            slots = tables if self._columns is None else tables.gather(1, self._columns)
+            place = self._shared | {"slots": slots[:, 0], "checkpoints": group.checkpoints}
+            if "accepted" in place:
+                place["draft_slots"] = slots
+            self._places[id(group)] = place
         return self._places[id(group)]
 
 

@@ -19,13 +19,18 @@ class Release(NamedTuple):
     stores_checkpoints: bool = False
     # Packing a quantised checkpoint rests on how vLLM splits and loads its layers.
     packs_weights: bool = False
+    # Speculative decoding rests on where vLLM keeps the states of drafts, and on its drafters.
+    verifies_drafts: bool = False
 
 
 TESTED = {
     "0.25.1": Release(runner_platforms=("cuda",)),
     "0.32.0": Release(packs_weights=True),
     "0.36.0": Release(
-        runner_platforms=("cuda", "cpu"), stores_checkpoints=True, packs_weights=True
+        runner_platforms=("cuda", "cpu"),
+        stores_checkpoints=True,
+        packs_weights=True,
+        verifies_drafts=True,
     ),
 }
 

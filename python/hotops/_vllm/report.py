@@ -16,6 +16,8 @@ BLOCKS = {
 HEAD = "output head"
 WHOLE = "the whole model"
 SAMPLING = "sampling"
+DRAFTING = "drafting"
+VERIFYING = "accepting drafts"
 HOST_WORK = "preparing each decode step"
 
 # A child of vLLM's logger follows its level and format.
@@ -42,7 +44,7 @@ class Report:
         rows = {part: f"hotops ({count})" for part, count in self.replaced.items()}
         return rows | {part: f"vLLM: {reason}" for part, reason in left.items()}
 
-    def log(self, config: Any) -> None:
+    def log(self, config: Any, architecture: str) -> None:
         """Once for each stage of a pipeline."""
         parallel, rows = config.parallel_config, self.rows()
         if parallel.rank % parallel.tensor_parallel_size:
@@ -50,7 +52,7 @@ class Report:
         width = max(map(len, rows))
         table = "".join(f"\n  {part:{width}}  {who}" for part, who in rows.items())
         level = logging.INFO if self.replaced and not self.modules_left else logging.WARNING
-        logger.log(level, "hotops in %s:%s", config.model_config.architecture, table)
+        logger.log(level, "hotops in %s:%s", architecture, table)
 
 
 def _grouped(reasons: Mapping[str, str]) -> dict[str, str]:

@@ -4,6 +4,7 @@ At small batches the host, not the card, would set the pace.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from vllm.config import CUDAGraphMode
@@ -11,9 +12,11 @@ from vllm.platforms import current_platform
 from vllm.v1.worker.gpu.input_batch import combine_sampled_and_draft_tokens, prepare_pos_seq_lens
 
 from hotops._vllm import releases
+from hotops._vllm.acceptance import Acceptance
 from hotops._vllm.forward import FusedForward
+from hotops._vllm.keepers import StateKeeper
 from hotops._vllm.mixed_graphs import add_mixed_graphs
-from hotops._vllm.report import HOST_WORK, SAMPLING, Report
+from hotops._vllm.report import HOST_WORK, SAMPLING, VERIFYING, Report
 from hotops._vllm.sampler import draw_with_hotops
 
 if current_platform.is_cpu():
@@ -27,52 +30,70 @@ else:
 class Worker(VllmWorker):
     def load_model(self, *arguments: Any, **options: Any) -> None:
         super().load_model(*arguments, **options)
-        runner, report = self.model_runner, self._report()
+        runner, report = self.model_runner, _report_of(self.model_runner.get_model())
         if SAMPLING in report.replaced:
             runner.sampler.use_flashinfer = False  # It would be compiled only to measure memory.
         if HOST_WORK in report.replaced:
             runner.__class__ = Runner
-            modules = runner.get_model().modules()
-            (runner.fused,) = (x.hotops_forward for x in modules if hasattr(x, "hotops_forward"))
-            if report.has_all_mixers:
-                state = runner.model_state
-                state.prepare_attn = _unless_replaying(state.prepare_attn)
+            runner.take_over()
 
     def compile_or_warm_up_model(self) -> Any:
         """Memory has been measured by now, with room for vLLM's own handling of logits."""
-        if SAMPLING in self._report().replaced:
-            draw_with_hotops(self.model_runner.sampler)
+        runner, report = self.model_runner, _report_of(self.model_runner.get_model())
+        if SAMPLING in report.replaced:
+            draw_with_hotops(runner.sampler)
+        if VERIFYING in report.replaced:
+            from hotops._vllm.verifier import verify_with_hotops
+
+            verify_with_hotops(runner.rejection_sampler, self.vllm_config.speculative_config)
         return super().compile_or_warm_up_model()
 
-    def _report(self) -> Report:
-        return getattr(self.model_runner.get_model(), "hotops_report", Report())
 
-
-def _unless_replaying(build_metadata: Callable[..., Any]) -> Callable[..., Any]:
-    """A graph reads the buffers that it was captured with, and hotops' metadata is nothing else.
-
-    Of those buffers, only the table of checkpoints is filled, and then cleared, by building.
-    """
-    had_checkpoints = False
-
-    def build(batch: Any, mode: Any, *arguments: Any, **options: Any) -> Any:
-        nonlocal had_checkpoints
-        has_checkpoints = bool(releases.checkpoints_in(batch))
-        is_ready = mode == CUDAGraphMode.FULL and not (has_checkpoints or had_checkpoints)
-        had_checkpoints = has_checkpoints
-        return None if is_ready else build_metadata(batch, mode, *arguments, **options)
-
-    return build
+def _report_of(model: Any) -> Report:
+    return getattr(model, "hotops_report", Report())
 
 
 class Runner(VllmRunner):
     fused: FusedForward
+    _drafter: Any = None  # its model, if it has one
+    _knows_drafter = True  # It has no attention but hotops', and leaves the batch's buffers alone.
+    _drafter_is_eager = False  # in the step under way
+    _had_checkpoints = False
     # The last step's tokens by request, and its batch, if it only decoded.
     _decoded: tuple[dict[str, int], Any] | None = None
 
+    def take_over(self) -> None:
+        """Once the models are loaded."""
+        model, state = self.get_model(), self.model_state
+        (self.fused,) = (x.hotops_forward for x in model.modules() if hasattr(x, "hotops_forward"))
+        if self.speculative_config is not None:
+            self._drafter = self.get_draft_model()
+            self._knows_drafter = self._drafter is None or _report_of(self._drafter).has_all_mixers
+            if any(isinstance(keeper, StateKeeper) for keeper in self.fused.keepers):
+                self.fused.acceptance = Acceptance(state, self.decode_query_len)
+        self._has_all_metadata = _report_of(model).has_all_mixers and self._knows_drafter
+        state.prepare_attn = partial(self._metadata, state.prepare_attn)
+
+    def _metadata(
+        self, build: Callable[..., Any], batch: Any, mode: Any, *arguments: Any, **options: Any
+    ) -> Any:
+        """A graph reads the buffers that it was captured with, which are all of hotops' metadata.
+
+        Of those buffers, only the table of checkpoints is filled, and then cleared, by building.
+        """
+        if self.fused.acceptance is not None:
+            self.fused.acceptance.gather(batch)
+        has_checkpoints = bool(releases.checkpoints_in(batch))
+        is_replayed = mode == CUDAGraphMode.FULL and not self._drafter_is_eager
+        is_ready = is_replayed and not (has_checkpoints or self._had_checkpoints)
+        self._had_checkpoints = has_checkpoints
+        if is_ready and self._has_all_metadata:
+            return None
+        return build(batch, mode, *arguments, **options)
+
     def capture_model(self, **options: Any) -> Any:
         self._forget_batch()
-        if self.get_model().hotops_report.wants_mixed_graphs:
+        if self.get_model().hotops_report.wants_mixed_graphs and self._knows_drafter:
             add_mixed_graphs(self)
         return super().capture_model(**options)
 
@@ -91,19 +112,26 @@ class Runner(VllmRunner):
         if self._decoded is not None and self._decoded[0] == scheduled:
             return self._advanced(self._decoded[1])
         batch = super().prepare_inputs(scheduler_output, *arguments)
-        self._decoded = None if batch.is_prefilling_np.any() else (scheduled, batch)
-        self.fused.only_ends_are_read = not releases.scores_prompts(self)
+        may_keep = self._knows_drafter and not batch.is_prefilling_np.any()
+        self._decoded = (scheduled, batch) if may_keep else None
+        if self.speculative_config is None:
+            self.fused.only_ends_are_read = not releases.scores_prompts(self)
+        elif self._drafter is not None and self._knows_drafter:
+            # Its first pass takes the model's batch, and has no graphs of mixed ones.
+            _, graph, _ = arguments
+            self._drafter_is_eager = graph not in self.speculator.prefill_cudagraph_manager.graphs
         return batch
 
     def _forget_batch(self) -> None:
         self._decoded, self.fused.only_ends_are_read = None, False
+        self._drafter_is_eager = self._drafter is not None
 
     def _advanced(self, batch: Any) -> Any:
-        """The same requests, one token on."""
+        """The same requests, one step on."""
         buffers, requests = self.input_buffers, self.req_states
         batch.num_computed_tokens_np = requests.num_computed_tokens_np[batch.idx_mapping_np]
         lengths = batch.seq_lens_cpu_upper_bound.numpy()
-        lengths[: batch.num_reqs] = batch.num_computed_tokens_np + 1
+        lengths[: batch.num_reqs] = batch.num_computed_tokens_np + batch.num_scheduled_tokens
         prepare_pos_seq_lens(
             batch.idx_mapping,
             batch.query_start_loc,
@@ -120,6 +148,6 @@ class Runner(VllmRunner):
             requests.prefill_len.gpu,
             requests.draft_tokens,
             batch.cu_num_logits,
-            batch.num_reqs,
+            len(batch.logits_indices),
         )
         return batch

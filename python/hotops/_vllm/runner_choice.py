@@ -7,9 +7,7 @@ from vllm.platforms import current_platform
 
 from hotops._layers.families import family_of
 from hotops._vllm import releases
-from hotops._vllm.coverage import model_obstacle
-
-_WORKER = "hotops._vllm.runner.Worker"
+from hotops._vllm.coverage import WORKER, model_obstacle
 
 
 def runner_obstacle(config: Any) -> str | None:
@@ -28,6 +26,16 @@ def sampler_obstacle(config: Any) -> str | None:
     if getattr(config, "watermark_config", None):
         return "the text is watermarked"
     return "noise in float64 was chosen" if model.use_fp64_gumbel else _worker_obstacle(config)
+
+
+def verifier_obstacle(config: Any) -> str | None:
+    """Why vLLM's rejection sampler decides which drafts are accepted."""
+    drafts = config.speculative_config
+    if drafts.draft_sample_method != "greedy":
+        return "the drafts are sampled"
+    if drafts.rejection_sample_method not in ("standard", "synthetic") or drafts.fly_window_size:
+        return "another rule of acceptance was chosen"
+    return "traces are replayed" if config.model_config.enable_trace_replay else None
 
 
 @functools.cache  # so that it happens once
@@ -55,11 +63,11 @@ def _worker_obstacle(config: Any) -> str | None:
 
 
 def _has_our_worker(config: Any) -> bool:
-    return bool(config.parallel_config.worker_cls == _WORKER)
+    return bool(config.parallel_config.worker_cls == WORKER)
 
 
 def _choose_worker(config: Any) -> None:
     model, parallel = config.model_config, config.parallel_config
     is_covered = model and family_of(model.hf_text_config) and not model_obstacle(config)
     if is_covered and model.runner_type == "generate" and parallel.worker_cls == "auto":
-        parallel.worker_cls = _WORKER
+        parallel.worker_cls = WORKER
