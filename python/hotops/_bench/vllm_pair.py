@@ -11,7 +11,7 @@ from typing import Any
 
 import transformers
 
-from hotops._bench import vllm_cases
+from hotops._bench import vllm_cases, vllm_drafts
 from hotops._measuring.requests import Request
 from hotops._models.loading import loading
 from hotops._models.published import as_published
@@ -26,6 +26,7 @@ def bench_vllm(
     layers: int | None,
     requests: Sequence[Request],
     with_mixed: bool,
+    with_drafts: bool,
     steps: int,
     options: dict[str, Any],
     baseline_options: dict[str, Any],
@@ -33,7 +34,10 @@ def bench_vllm(
 ) -> dict[str, Any]:
     """A report's "engines" and "rows". Whatever fails has an "error"."""
     if config := shape_config(name, layers):
-        shape = as_published(config).to_json_string()
+        published = as_published(config)
+        if with_drafts:
+            vllm_drafts.add_mtp_layer(name, published)
+        shape = published.to_json_string()
     else:
         shape = None
         with loading(name):
@@ -41,11 +45,15 @@ def bench_vllm(
     largest = max((request.batch for request in requests), default=_SEQUENCES_OF_MIXED_ALONE)
     sequences = options.get("max_num_seqs", largest)
     requests = [*requests, vllm_cases.mixed(sequences)] if with_mixed else requests
+    longest = max(vllm_cases.longest_text(request, steps) for request in requests)
+    if with_drafts:
+        options = options | {"speculative_config": vllm_drafts.SPECULATIVE_CONFIG}
+        longest += vllm_drafts.DRAFTS + 1  # Otherwise vLLM would cut the last steps' drafts.
     options = {
         "model": name,
         "skip_tokenizer_init": True,
         "language_model_only": True,
-        "max_model_len": max(vllm_cases.longest_text(request, steps) for request in requests),
+        "max_model_len": longest,
         "max_num_seqs": sequences,
     } | options
     job = {"shape": shape, "requests": requests, "steps": steps}
@@ -61,6 +69,8 @@ def bench_vllm(
         {"name": request.name, **request._asdict(), **result, "peers": {BASELINE: other}}
         for request, result, other in zip(requests, ours, theirs, strict=True)
     ]
+    for row in rows if with_drafts else ():
+        vllm_drafts.mark(row)
     return {"engines": engines, "rows": rows}
 
 

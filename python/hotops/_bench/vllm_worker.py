@@ -10,11 +10,12 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
+from hotops._bench.vllm_drafts import quantises_mtp_layer
 from hotops._measuring.random_packed import CODE_SPREADS, SPREAD, RandomPacked, random_codes
 from hotops._models.loading import embedding_spread
 from hotops._models.recipes import GROUP_SIZE, recipe_of
 from hotops._packed import PackedWeight
-from hotops._vllm.coverage import RANDOM_WEIGHTS, is_packed
+from hotops._vllm.coverage import RANDOM_WEIGHTS, is_drafter, is_packed
 from hotops._vllm.releases import uses_second_runner
 from hotops._vllm.report import WHOLE
 
@@ -36,7 +37,8 @@ class RandomLoader(DummyModelLoader):
 
     def load_weights(self, model: Any, model_config: Any) -> None:
         config = get_current_vllm_config()
-        if is_packed(config):
+        described = config.model_config.model_arch_config.quantization_config
+        if is_packed(config) and (not is_drafter(model_config) or quantises_mtp_layer(described)):
             _pack(model, config)
         for name, weight in model.named_parameters():
             # Norms and the cache's scales were built neutral.
@@ -115,8 +117,12 @@ class Inspector:
             backends["graphs"] = compilation.cudagraph_mode.name
             is_compiled = not all(getattr(x, "do_not_compile", True) for x in model.modules())
             backends["compiler"] = compilation.backend if is_compiled else "none"
-        report = getattr(model, "hotops_report", None)
-        return {
-            "backends": backends,
-            "left": "the plugin is not active" if report is None else report.left.get(WHOLE),
-        }
+        left = _why_left(model)
+        if not left and getattr(self.vllm_config.speculative_config, "method", None) == "mtp":
+            left = _why_left(self.model_runner.get_draft_model())
+        return {"backends": backends, "left": left}
+
+
+def _why_left(model: Any) -> str | None:
+    report = getattr(model, "hotops_report", None)
+    return "the plugin is not active" if report is None else report.left.get(WHOLE)

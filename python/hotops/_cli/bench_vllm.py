@@ -1,6 +1,7 @@
 """`hotops bench vllm`."""
 
 import json
+from enum import Enum
 from importlib.util import find_spec
 from typing import Annotated, Any
 
@@ -22,6 +23,10 @@ from hotops._cli.bench_common import (
 )
 from hotops._cli.options import DType, DTypeOption, find_device
 from hotops._cli.output import JsonFlag, listed, print_progress, print_table
+
+
+class Draft(str, Enum):
+    MTP = "mtp"
 
 
 def _arguments_option(whose: str) -> Any:
@@ -49,6 +54,13 @@ def bench_vllm(
     mixed: Annotated[
         bool, typer.Option("--mixed", help="Also time a queue of requests of many lengths.")
     ] = False,
+    draft: Annotated[
+        Draft | None,
+        typer.Option(
+            help="Have the MTP layer make three drafts per step, in both engines. "
+            "Acceptance is synthetic, at 3.0 tokens per step."
+        ),
+    ] = None,
 ) -> None:
     """Time vLLM's decode, prefill and start, with hotops and alone."""
     requests = parse_requests(decode, prefill)
@@ -71,6 +83,7 @@ def bench_vllm(
         layers,
         requests if requests or mixed else DEFAULT_REQUESTS[where.type],
         mixed,
+        draft is not None,
         tokens or DEFAULT_STEPS[where.type],
         {"dtype": dtype.value, **memory, **options},
         baseline_options,
@@ -80,6 +93,7 @@ def bench_vllm(
     report, _ = begin_report("vllm", where, dtype.in_torch(), None)
     report["versions"]["vllm"] = version_of("vllm")
     report |= {"model": name, "layers": layers, "engine": options, "baseline": baseline_options}
+    report["draft"] = draft and draft.value
     finish_report(report | results, as_json, print_report)
 
 
