@@ -193,7 +193,7 @@ def generate(llm, token_lists, tokens=12):
 
 
 @torch.no_grad()
-def assert_right(saved, outputs, tolerance=2e-4):
+def assert_right(saved, outputs, tolerance=2e-4, is_greedy=True):
     """Each token is the likeliest after its own text, and has transformers' log-probability."""
     texts = [[*output.prompt_token_ids, *output.outputs[0].token_ids] for output in outputs]
     ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, texts)), batch_first=True)
@@ -202,5 +202,5 @@ def assert_right(saved, outputs, tolerance=2e-4):
         tokens, theirs = output.outputs[0].token_ids, output.outputs[0].logprobs
         logprobs = logprobs[len(output.prompt_token_ids) - 1 :][: len(tokens)]
         actual = torch.tensor([row[id].logprob for id, row in zip(tokens, theirs, strict=True)])
-        for expected in (logprobs[range(len(tokens)), tokens], logprobs.amax(-1)):
+        for expected in (logprobs[range(len(tokens)), tokens], *[logprobs.amax(-1)] * is_greedy):
             torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)

@@ -8,8 +8,10 @@ import psutil
 import pytest
 from vllm.v1.core.sched.scheduler import Scheduler
 
+from vllm_host.drafts import FORCED, MTP, NGRAM, verifies_drafts, with_mtp_layer
 from vllm_host.engines import (
     HYBRID,
+    assert_all_ours,
     assert_right,
     checkpoint,
     engine,
@@ -50,8 +52,17 @@ def run_wave(llm, first):
     return finished, cancelled
 
 
-@pytest.mark.parametrize(("family", "blocks"), [("qwen3_moe", 14), (HYBRID, 22)])
-def test_no_request_is_lost_or_gets_anothers_state(tmp_path, monkeypatch, family, blocks):
+@pytest.mark.parametrize(
+    ("family", "blocks", "drafts"),
+    [
+        ("qwen3_moe", 14, None),
+        (HYBRID, 22, None),
+        pytest.param("qwen3_moe", 8, NGRAM | FORCED, marks=verifies_drafts, id="ngram"),
+        pytest.param(HYBRID, 20, MTP | FORCED, marks=verifies_drafts, id="mtp"),
+    ],
+)
+def test_no_request_is_lost_or_gets_anothers_state(tmp_path, monkeypatch, family, blocks, drafts):
+    """Drafts are accepted at random, so their text is not greedy, but its probabilities hold."""
     saved, preempted, cancelled, resident = checkpoint(tmp_path, family), [], [], []
     preempt = Scheduler._preempt_request
 
@@ -60,10 +71,14 @@ def test_no_request_is_lost_or_gets_anothers_state(tmp_path, monkeypatch, family
         preempt(scheduler, request, *arguments, **options)
 
     monkeypatch.setattr(Scheduler, "_preempt_request", counted)
-    with engine(saved, num_gpu_blocks_override=blocks, max_num_seqs=blocks, block_size=64) as llm:
+    if drafts and drafts["method"] == "mtp":
+        with_mtp_layer(saved)
+    sizes = dict(num_gpu_blocks_override=blocks, max_num_seqs=blocks, block_size=64)
+    with engine(saved, speculative_config=drafts and dict(drafts), **sizes) as llm:
+        assert_all_ours(llm)
         for first in range(0, REQUESTS, WAVE):
             finished, gone = run_wave(llm, first)
-            assert_right(saved, finished)
+            assert_right(saved, finished, is_greedy=not drafts)
             cancelled += gone
             resident.append(bytes_in_use())
     assert len(preempted) > 50

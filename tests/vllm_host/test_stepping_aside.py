@@ -245,7 +245,9 @@ def test_an_untested_version_is_used_only_if_its_hooks_fit(monkeypatch, warnings
 
 
 @with_libraries
-def test_speculative_decoding(llama):
+def test_speculative_decoding_in_an_untested_release(llama, monkeypatch):
     """The last engine of its process: vLLM 0.32 starts none once numba is imported."""
+    release = releases.installed()._replace(verifies_drafts=False)
+    monkeypatch.setattr(releases, "installed", lambda: release)
     ngrams = dict(method="ngram", num_speculative_tokens=2, prompt_lookup_max=3)
-    assert_left_to_vllm(llama, "speculative decoding", speculative_config=ngrams)
+    assert_left_to_vllm(llama, "speculative decoding is not tested", speculative_config=ngrams)

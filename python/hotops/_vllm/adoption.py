@@ -45,8 +45,8 @@ def adopt(model: nn.Module, config: Any) -> Report:
         report.add(HOST_WORK, runner_obstacle(config))
     if config.speculative_config is not None:
         report.add(VERIFYING, sampler_obstacle(config) or verifier_obstacle(config))
-        if reason := drafter_obstacle(config):  # Otherwise the MTP layer gets a report of its own.
-            report.add(DRAFTING, reason)
+        if obstacle := drafter_obstacle(config):  # Otherwise the MTP layer has a report of its own.
+            report.add(DRAFTING, obstacle)
     report.add("embedding", "it is one lookup")
     if config.model_config.is_multimodal_model:
         report.add("vision tower", "hotops covers decoders only")
@@ -57,8 +57,8 @@ def adopt(model: nn.Module, config: Any) -> Report:
 def adopt_drafter(model: nn.Module, config: Any) -> Report:
     """The same for an MTP layer. `config` is that of the model which it drafts for."""
     try:
-        if reason := drafter_obstacle(config):
-            raise UnsupportedError(reason)
+        if obstacle := drafter_obstacle(config):
+            raise UnsupportedError(obstacle)
         report = _adopt_decoder(model, config, MtpReader, mtp_forward)
     except UnsupportedError as reason:
         return Report(left={WHOLE: str(reason)})

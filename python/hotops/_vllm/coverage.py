@@ -70,14 +70,15 @@ def attention_obstacle(config: Any) -> str | None:
 
 def delta_net_obstacle(config: Any) -> str | None:
     replays = getattr(config.cache_config, "use_replayssm", False)
-    lacks_counts = config.speculative_config and config.parallel_config.worker_cls != WORKER
-    return _those_that_hold(
-        {
-            **_cache_obstacles(config),
-            "uses --use-replayssm": replays,
-            "verifies drafts, and only hotops' worker says how many were accepted": lacks_counts,
+    obstacles = {**_cache_obstacles(config), "uses --use-replayssm": replays}
+    if drafts := config.speculative_config:
+        taps = config.model_config.hf_text_config.linear_conv_kernel_dim
+        obstacles |= {
+            "verifies drafts without hotops' worker": config.parallel_config.worker_cls != WORKER,
+            "verifies more than 63 drafts": drafts.num_speculative_tokens > 63,
+            "verifies drafts with a convolution of more than 4 taps": taps > 4,
         }
-    )
+    return _those_that_hold(obstacles)
 
 
 def experts_obstacle(config: Any) -> str | None:

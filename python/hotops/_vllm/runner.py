@@ -69,27 +69,27 @@ class Runner(VllmRunner):
         if self.speculative_config is not None:
             self._drafter = self.get_draft_model()
             self._knows_drafter = self._drafter is None or _report_of(self._drafter).has_all_mixers
-            if any(isinstance(keeper, StateKeeper) for keeper in self.fused.keepers):
-                self.fused.acceptance = Acceptance(state, self.decode_query_len)
+            if keepers := [x for x in self.fused.keepers if isinstance(x, StateKeeper)]:
+                self.fused.acceptance = Acceptance(self, keepers)
         self._has_all_metadata = _report_of(model).has_all_mixers and self._knows_drafter
         state.prepare_attn = partial(self._metadata, state.prepare_attn)
 
     def _metadata(
-        self, build: Callable[..., Any], batch: Any, mode: Any, *arguments: Any, **options: Any
+        self, build: Callable[..., Any], batch: Any, mode: Any, *more: Any, **options: Any
     ) -> Any:
         """A graph reads the buffers that it was captured with, which are all of hotops' metadata.
 
         Of those buffers, only the table of checkpoints is filled, and then cleared, by building.
         """
         if self.fused.acceptance is not None:
-            self.fused.acceptance.gather(batch)
+            self.fused.acceptance.gather(batch, block_tables=more[0])
         has_checkpoints = bool(releases.checkpoints_in(batch))
         is_replayed = mode == CUDAGraphMode.FULL and not self._drafter_is_eager
         is_ready = is_replayed and not (has_checkpoints or self._had_checkpoints)
         self._had_checkpoints = has_checkpoints
         if is_ready and self._has_all_metadata:
             return None
-        return build(batch, mode, *arguments, **options)
+        return build(batch, mode, *more, **options)
 
     def capture_model(self, **options: Any) -> Any:
         self._forget_batch()
