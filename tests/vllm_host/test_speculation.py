@@ -1,16 +1,20 @@
 """Speculative decoding, with the model and its MTP layer on hotops."""
 
+import json
 import shutil
 from unittest import mock
 
 import pytest
 import torch
 from vllm import SamplingParams
+from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.worker.gpu.cudagraph_utils import has_compiled_submodule
 
 from hotops import PackedWeight, _control
-from hotops._vllm import adoption
+from hotops._bench import vllm_drafts, vllm_pair
+from hotops._cli import main
+from hotops._vllm import adoption, coverage
 from hotops._vllm.report import BLOCKS, DRAFTING, HEAD, VERIFYING, WHOLE, Report
 from loading.quantised_samples import SAMPLES, needs_samples
 from vllm_host.drafts import (
@@ -31,6 +35,7 @@ from vllm_host.engines import (
     assert_all_ours,
     assert_right,
     checkpoint,
+    cuda_only,
     engine,
     generate,
     prompts,
@@ -83,7 +88,7 @@ def slowly_decaying(saved):
     return saved
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", HYBRID])
+@pytest.mark.parametrize("family", [pytest.param("qwen3", marks=cuda_only), HYBRID])
 def test_ngram_drafts_beside_chunked_prompts(tmp_path, family):
     """The last prompt waits for a used slot, and vLLM pads its one token with drafts."""
     saved = checkpoint(tmp_path, family)
@@ -181,7 +186,7 @@ def test_the_mtp_layers_logits_are_those_of_vllms_class(
     torch.testing.assert_close(ours, theirs, atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
 def test_eagle3_is_given_the_states_of_its_layers(tmp_path, family):
     """vLLM builds the first family from transformers' classes, and the second from its own."""
     saved, taps = checkpoint(tmp_path, family, **twice_as_deep(family)), [0, 2, 3]
@@ -252,3 +257,44 @@ def test_a_seed_gives_the_same_text_with_and_without_drafts(tmp_path):
         llm.collective_rpc(plant_drafts, args=(texts, plain))
         assert answers_of(llm.generate(requests, options, use_tqdm=False)) == plain
         assert llm.collective_rpc(accepted_counts) == [EVERY_COUNT]
+
+
+def test_the_benchmarks_acceptance_is_three_tokens_per_step(tmp_path):
+    saved, texts = with_mtp_layer(checkpoint(tmp_path, "qwen3_5_text")), prompts([5, 9])
+    drafts = dict(vllm_drafts.SPECULATIVE_CONFIG)
+    with engine(saved, speculative_config=drafts, enforce_eager=True) as llm:
+        llm.collective_rpc(plant_drafts, args=([], []))
+        assert_right(saved, generate(llm, texts, 10), is_greedy=False)
+        assert llm.collective_rpc(accepted_counts) == [[2]]
+
+
+def test_the_benchmark_gives_both_engines_drafts_and_says_so(tmp_path, monkeypatch, capfd):
+    run = mock.Mock(side_effect=lambda *_: {"rows": [{"tokens_per_s": 1.0}]})
+    monkeypatch.setattr(vllm_pair, "_run", run)
+    machine = dict(format=1, kind="vllm", device="a GPU", dtype="bfloat16", sms=None, versions={})
+    monkeypatch.setattr("hotops._cli.bench_vllm.begin_report", lambda *_: (machine, None))
+    arguments = ["--draft=mtp", "--decode=1x16", "--json"]
+    assert main(["bench", "vllm", "qwen3.6-35b-a3b", *arguments]) == 0
+    (tmp_path / "results.json").write_text(capfd.readouterr().out)
+    assert [call.args[1] for call in run.mock_calls] == [False, True]
+    for job, _ in (call.args for call in run.mock_calls):
+        assert job["options"]["speculative_config"] == vllm_drafts.SPECULATIVE_CONFIG
+        assert json.loads(job["shape"])["text_config"]["mtp_num_hidden_layers"] == 1
+    assert main(["bench", "report", str(tmp_path / "results.json")]) == 0
+    assert "| decode 1 x 16, synthetic acceptance of 3.0" in capfd.readouterr().out
+    assert main(["bench", "vllm", "llama-3.1-8b", *arguments]) != 0
+    assert "needs a model with an MTP layer" in capfd.readouterr().err
+
+
+def test_settings_under_which_drafts_stay_vllms(tmp_path):
+    saved = with_mtp_layer(checkpoint(tmp_path, HYBRID))
+    arguments = EngineArgs(saved.folder, skip_tokenizer_init=True, speculative_config=dict(MTP))
+    config = arguments.create_engine_config()
+    assert not coverage.model_obstacle(config)
+    assert not coverage.delta_net_obstacle(config)
+    config.parallel_config.worker_cls = "another.Worker"
+    assert "without hotops' worker" in coverage.delta_net_obstacle(config)
+    config.parallel_config.pipeline_parallel_size = 2
+    config.speculative_config.enable_adaptive_verification = True
+    assert "under pipeline" in coverage.model_obstacle(config)
+    assert "enable_adaptive_verification" in coverage.model_obstacle(config)
