@@ -9,7 +9,6 @@ import torch
 from vllm import SamplingParams
 from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.worker.gpu.cudagraph_utils import has_compiled_submodule
 
 from hotops import PackedWeight, _control
 from hotops._bench import vllm_drafts, vllm_pair
@@ -54,7 +53,8 @@ EVERY_GRAPH = {"mixed", "verify", "first draft", "later drafts"}
 
 def drafters_report(worker):
     runner = worker.model_runner
-    assert not any(map(has_compiled_submodule, [runner.get_model(), runner.get_draft_model()]))
+    for model in runner.get_model(), runner.get_draft_model():
+        assert all(getattr(module, "do_not_compile", True) for module in model.modules())
     return runner.get_draft_model().hotops_report
 
 
@@ -88,7 +88,9 @@ def slowly_decaying(saved):
     return saved
 
 
-@pytest.mark.parametrize("family", [pytest.param("qwen3", marks=cuda_only), HYBRID])
+@pytest.mark.parametrize(
+    "family", [HYBRID, *(pytest.param(x, marks=cuda_only) for x in ("gemma3_text", "qwen3_moe"))]
+)
 def test_ngram_drafts_beside_chunked_prompts(tmp_path, family):
     """The last prompt waits for a used slot, and vLLM pads its one token with drafts."""
     saved = checkpoint(tmp_path, family)
@@ -186,7 +188,7 @@ def test_the_mtp_layers_logits_are_those_of_vllms_class(
     torch.testing.assert_close(ours, theirs, atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_eagle3_is_given_the_states_of_its_layers(tmp_path, family):
     """vLLM builds the first family from transformers' classes, and the second from its own."""
     saved, taps = checkpoint(tmp_path, family, **twice_as_deep(family)), [0, 2, 3]
@@ -244,7 +246,7 @@ def test_two_ranks(tmp_path):
 
 
 def test_a_seed_gives_the_same_text_with_and_without_drafts(tmp_path):
-    saved, texts = checkpoint(tmp_path, "qwen3_moe"), prompts([6, 1, 9, 4])
+    saved, texts = checkpoint(tmp_path, "gemma3_text"), prompts([6, 1, 9, 4])
     edits = [{}, dict(top_k=9, top_p=0.8), dict(repetition_penalty=1.8), dict(min_p=0.3)]
     options = [
         SamplingParams(max_tokens=8 + 2 * i, detokenize=False, seed=i, temperature=0.8, **edit)

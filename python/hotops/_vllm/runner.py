@@ -58,6 +58,7 @@ class Runner(VllmRunner):
     _drafter: Any = None  # its model, if it has one
     _knows_drafter = True  # It has no attention but hotops', and leaves the batch's buffers alone.
     _drafter_is_eager = False  # in the step under way
+    _has_all_metadata = False  # Neither model reads any but hotops'.
     _had_checkpoints = False
     # The last step's tokens by request, and its batch, if it only decoded.
     _decoded: tuple[dict[str, int], Any] | None = None
@@ -82,7 +83,9 @@ class Runner(VllmRunner):
         Of those buffers, only the table of checkpoints is filled, and then cleared, by building.
         """
         if self.fused.acceptance is not None:
-            self.fused.acceptance.gather(batch, block_tables=more[0])
+            block_tables, _, groups, *_ = more
+            if groups is self.attn_groups:  # A drafter may ask for its own, after the step.
+                self.fused.acceptance.gather(batch, block_tables)
         has_checkpoints = bool(releases.checkpoints_in(batch))
         is_replayed = mode == CUDAGraphMode.FULL and not self._drafter_is_eager
         is_ready = is_replayed and not (has_checkpoints or self._had_checkpoints)
