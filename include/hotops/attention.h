@@ -19,6 +19,9 @@ struct AttentionOptions {
   Tensor sinks;         // [q_heads]
   Tensor gate;          // shaped like the query; its sigmoid multiplies the result
   Tensor lse;           // float32 [q_heads, T]; receives each row's log-sum-exp
+  // If not 0, only so many leading columns of the value cache count, and out and gate are as wide.
+  // Latent attention passes one tensor as both caches.
+  int64_t value_size = 0;
 };
 
 struct PackedQueries {

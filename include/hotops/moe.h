@@ -1,6 +1,8 @@
 #pragma once
 
-#include "hotops/context.h"
+#include <optional>
+
+#include "hotops/activation.h"
 
 namespace hotops {
 
@@ -8,6 +10,18 @@ namespace hotops {
 struct Routing {
   Tensor weights;
   Tensor ids;
+};
+
+enum class Scoring : uint8_t { softmax, sigmoid };
+
+// How a token's logits become its experts and their weights. The default is a plain softmax.
+struct RoutingRule {
+  Scoring scoring = Scoring::softmax;
+  Tensor selection_bias;    // [E]; added to sigmoid scores for choosing, and not for weighing
+  int64_t groups = 1;       // of neighbouring experts, each ranked by its two best sigmoid scores
+  int64_t topk_groups = 1;  // only so many of the best groups are chosen from
+  float scale = 1;          // of the weights, once they are renormalised
+  Tensor expert_scales;     // [E]; the same, for each expert
 };
 
 // A stable sort by local expert of the choices i = token * K + k. All int32.
@@ -25,16 +39,28 @@ struct SharedExpert {
   Tensor logits;     // [T]
 };
 
+// g * sigmoid(alpha * g) * (u + 1), for a gate g of at most `limit` and u within +-limit.
+struct ClampedSwiGLU {
+  float alpha = 1.702F;
+  float limit = 7;
+};
+
 struct Experts {
   Tensor w13;         // [E, 2 * I, H], gate rows first
   Tensor w2;          // [E, H, I]
   int64_t start = 0;  // the id of the first of them; other ids add nothing
   SharedExpert shared;
+  // The rest applies to the routed experts only.
+  Activation activation = Activation::silu;  // or gelu_tanh
+  std::optional<ClampedSwiGLU> clamped;      // takes the place of silu
+  Tensor w13_bias;                           // [E, 2 * I]
+  Tensor w2_bias;                            // [E, H]
+  bool interleaved = false;                  // gate and up rows alternate in w13 and its bias
 };
 
 // Writes float32 weights and int32 ids: largest first, ties to the lower id.
 void topk_softmax(Context& context, const Routing& out, const Tensor& logits, int64_t topk,
-                  bool renormalize = true);
+                  bool renormalize = true, const RoutingRule& rule = {});
 
 void moe_compute_token_index(Context& context, const TokenIndex& out, const Tensor& topk_ids,
                              int64_t num_experts, int64_t expert_start = 0);
@@ -58,6 +84,6 @@ void fused_experts(Context& context, const Tensor& out, const Tensor& x, const R
 // topk_softmax, then fused_experts.
 void fused_moe(Context& context, const Tensor& out, const Tensor& x, const Tensor& router_logits,
                const Experts& experts, int64_t topk, bool renormalize = true,
-               const Tensor& residual = {});
+               const Tensor& residual = {}, const RoutingRule& rule = {});
 
 }  // namespace hotops

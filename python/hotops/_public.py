@@ -9,6 +9,8 @@ from hotops._ops.delta_net import causal_conv1d, fused_delta_net, gated_delta_ru
 from hotops._ops.embedding import embedding
 from hotops._ops.linear import fused_linear, linear
 from hotops._ops.moe import (
+    ClampedSwiGLU,
+    RoutingRule,
     SharedExpert,
     fused_experts,
     fused_moe,
@@ -25,8 +27,10 @@ from hotops._packed import PackedWeight, pack_weight
 from hotops._transformers import PatchReport, patch, unpatch
 
 __all__ = [
+    "ClampedSwiGLU",
     "PackedWeight",
     "PatchReport",
+    "RoutingRule",
     "SharedExpert",
     "causal_conv1d",
     "copy_blocks",

@@ -32,9 +32,9 @@ inline std::vector<Method<BlasMethod>> blas_methods(int64_t size, int64_t least_
 }
 
 // The other tiers reach the matrix unit themselves, which takes only 16-bit values.
-inline bool may_use_batched_blas(const Call& call, DType dtype) {
-  return call.on_gpu() && call.hardware().tier == GpuTier::portable && size_of(dtype) == 2 &&
-         call.has_batched_blas();
+inline bool may_use_batched_blas(const Call& call, DType dtype, bool on_any_tier = false) {
+  return call.on_gpu() && (on_any_tier || call.hardware().tier == GpuTier::portable) &&
+         size_of(dtype) == 2 && call.has_batched_blas();
 }
 
 // What tuned tables and tools know a candidate by.

@@ -50,10 +50,10 @@ void reshape_and_cache(Context& context, In key, In value, In key_cache, In valu
 void paged_attention(Context& context, In out, Maybe lse, In query, In key_cache, In value_cache,
                      In tables, In seq_lens, std::optional<float> scale, int64_t window_left,
                      float softcap, Maybe slopes, Maybe sinks, Maybe gate, float k_scale,
-                     float v_scale) {
+                     float v_scale, int64_t value_size) {
   hotops::paged_attention(context, out, query, {key_cache, value_cache, k_scale, v_scale},
                           {tables, seq_lens},
-                          {scale, window_left, softcap, slopes, sinks, gate, lse});
+                          {scale, window_left, softcap, slopes, sinks, gate, lse, value_size});
 }
 
 void flash_attn_with_block_tables(Context& context, In out, Maybe lse, In query, In key_cache,
@@ -61,15 +61,25 @@ void flash_attn_with_block_tables(Context& context, In out, Maybe lse, In query,
                                   int64_t max_seqlen, bool causal, int64_t window_right,
                                   std::optional<float> scale, int64_t window_left, float softcap,
                                   Maybe slopes, Maybe sinks, Maybe gate, float k_scale,
-                                  float v_scale, int64_t max_seqlen_k) {
+                                  float v_scale, int64_t max_seqlen_k, int64_t value_size) {
   hotops::flash_attn_with_block_tables(
       context, out, query, {key_cache, value_cache, k_scale, v_scale}, {tables, seq_lens},
       {cu_seqlens, max_seqlen, causal, window_right, max_seqlen_k},
-      {scale, window_left, softcap, slopes, sinks, gate, lse});
+      {scale, window_left, softcap, slopes, sinks, gate, lse, value_size});
 }
 
-void topk_softmax(Context& context, In weights, In ids, In logits, int64_t topk, bool renormalize) {
-  hotops::topk_softmax(context, {weights, ids}, logits, topk, renormalize);
+Scoring scoring(bool sigmoid) { return sigmoid ? Scoring::sigmoid : Scoring::softmax; }
+
+std::optional<ClampedSwiGLU> clamped(std::optional<float> alpha, float limit) {
+  return alpha ? std::optional(ClampedSwiGLU{*alpha, limit}) : std::nullopt;
+}
+
+void topk_softmax(Context& context, In weights, In ids, In logits, int64_t topk, bool renormalize,
+                  bool sigmoid, Maybe selection_bias, int64_t groups, int64_t topk_groups,
+                  float scale, Maybe expert_scales) {
+  hotops::topk_softmax(
+      context, {weights, ids}, logits, topk, renormalize,
+      {scoring(sigmoid), selection_bias, groups, topk_groups, scale, expert_scales});
 }
 
 void moe_compute_token_index(Context& context, In src_dst, In dst_src, In sizes, In ids,
@@ -78,16 +88,40 @@ void moe_compute_token_index(Context& context, In src_dst, In dst_src, In sizes,
 }
 
 void fused_experts(Context& context, In out, In x, In weights, In ids, In w13, In w2, int64_t start,
-                   Maybe gate, Maybe up, Maybe down, Maybe shared_logits, Maybe residual) {
+                   Maybe gate, Maybe up, Maybe down, Maybe shared_logits, Maybe residual,
+                   Activation activation, std::optional<float> alpha, float limit, Maybe w13_bias,
+                   Maybe w2_bias, bool interleaved) {
   hotops::fused_experts(context, out, x, {weights, ids},
-                        {w13, w2, start, {gate, up, down, shared_logits}}, residual);
+                        {w13,
+                         w2,
+                         start,
+                         {gate, up, down, shared_logits},
+                         activation,
+                         clamped(alpha, limit),
+                         w13_bias,
+                         w2_bias,
+                         interleaved},
+                        residual);
 }
 
 void fused_moe(Context& context, In out, In x, In logits, In w13, In w2, int64_t topk,
                bool renormalize, int64_t start, Maybe gate, Maybe up, Maybe down,
-               Maybe shared_logits, Maybe residual) {
-  hotops::fused_moe(context, out, x, logits, {w13, w2, start, {gate, up, down, shared_logits}},
-                    topk, renormalize, residual);
+               Maybe shared_logits, Maybe residual, Activation activation,
+               std::optional<float> alpha, float limit, Maybe w13_bias, Maybe w2_bias,
+               bool interleaved, bool sigmoid, Maybe selection_bias, int64_t groups,
+               int64_t topk_groups, float scale, Maybe expert_scales) {
+  hotops::fused_moe(context, out, x, logits,
+                    {w13,
+                     w2,
+                     start,
+                     {gate, up, down, shared_logits},
+                     activation,
+                     clamped(alpha, limit),
+                     w13_bias,
+                     w2_bias,
+                     interleaved},
+                    topk, renormalize, residual,
+                    {scoring(sigmoid), selection_bias, groups, topk_groups, scale, expert_scales});
 }
 
 void causal_conv1d(Context& context, In out, In x, In weight, In state, In slots, In cu_seqlens,
@@ -177,14 +211,18 @@ constexpr Op kOps[] = {
     {"paged_attention", boxed<paged_attention>,
      "Tensor(a!) out, Tensor(b!)? lse, Tensor query, Tensor key_cache, Tensor value_cache, "
      "Tensor block_tables, Tensor seq_lens, float? scale, int window_left, float softcap, "
-     "Tensor? alibi_slopes, Tensor? sinks, Tensor? gate, float k_scale=1.0, float v_scale=1.0"},
+     "Tensor? alibi_slopes, Tensor? sinks, Tensor? gate, float k_scale=1.0, float v_scale=1.0, int "
+     "value_size=0"},
     {"flash_attn_with_block_tables", boxed<flash_attn_with_block_tables>,
      "Tensor(a!) out, Tensor(b!)? lse, Tensor query, Tensor key_cache, Tensor value_cache, "
      "Tensor block_tables, Tensor cu_seqlens_q, Tensor seq_lens, SymInt max_seqlen_q, bool causal, "
      "int window_right, float? scale, int window_left, float softcap, Tensor? alibi_slopes, "
-     "Tensor? sinks, Tensor? gate, float k_scale=1.0, float v_scale=1.0, SymInt max_seqlen_k=0"},
+     "Tensor? sinks, Tensor? gate, float k_scale=1.0, float v_scale=1.0, SymInt max_seqlen_k=0, "
+     "int value_size=0"},
     {"topk_softmax", boxed<topk_softmax>,
-     "Tensor(a!) weights, Tensor(b!) ids, Tensor logits, int topk, bool renormalize"},
+     "Tensor(a!) weights, Tensor(b!) ids, Tensor logits, int topk, bool renormalize, bool "
+     "sigmoid=False, Tensor? selection_bias=None, int groups=1, int topk_groups=1, float "
+     "scale=1.0, Tensor? expert_scales=None"},
     {"moe_compute_token_index", boxed<moe_compute_token_index>,
      "Tensor(a!) src_dst, Tensor(b!) dst_src, Tensor(c!) expert_sizes, Tensor topk_ids, "
      "int num_experts, int expert_start"},
@@ -197,11 +235,16 @@ constexpr Op kOps[] = {
     {"fused_experts", boxed<fused_experts, kWithFormats>,
      "Tensor(a!) out, Tensor x, Tensor topk_weights, Tensor topk_ids, Tensor w13, Tensor w2, "
      "int expert_start, Tensor? shared_gate, Tensor? shared_up, Tensor? shared_down, "
-     "Tensor? shared_logits, Tensor? residual, int[] formats=[]"},
+     "Tensor? shared_logits, Tensor? residual, int activation=1, float? alpha=None, float "
+     "limit=0.0, Tensor? w13_bias=None, Tensor? w2_bias=None, bool interleaved=False, int[] "
+     "formats=[]"},
     {"fused_moe", boxed<fused_moe, kWithFormats>,
      "Tensor(a!) out, Tensor x, Tensor router_logits, Tensor w13, Tensor w2, int topk, "
      "bool renormalize, int expert_start, Tensor? shared_gate, Tensor? shared_up, "
-     "Tensor? shared_down, Tensor? shared_logits, Tensor? residual, int[] formats=[]"},
+     "Tensor? shared_down, Tensor? shared_logits, Tensor? residual, int activation=1, float? "
+     "alpha=None, float limit=0.0, Tensor? w13_bias=None, Tensor? w2_bias=None, bool "
+     "interleaved=False, bool sigmoid=False, Tensor? selection_bias=None, int groups=1, int "
+     "topk_groups=1, float scale=1.0, Tensor? expert_scales=None, int[] formats=[]"},
     {"causal_conv1d", boxed<causal_conv1d>,
      "Tensor(a!) out, Tensor x, Tensor weight, Tensor(b!) state, Tensor slots, Tensor cu_seqlens, "
      "Tensor? bias, int activation, Tensor? has_state, int pad_slot, "

@@ -3,6 +3,7 @@ import torch
 from torch import bfloat16, float16
 
 from harness import calls, check
+from harness.checks import check_refused
 
 large = pytest.mark.large
 LENGTHS, NEW = [1, 70, 17, 131], [1, 33, 17, 2]
@@ -25,6 +26,33 @@ def test_head_sizes(target, dtype, new, head_size):
 @pytest.mark.parametrize("head_size", [1, 33, 192, 320])
 def test_rare_head_sizes(target, new, head_size):
     check(target, calls.attention(float16, LENGTHS, new, (4, 2), head_size, return_lse=True))
+
+
+def narrow(dtype, new, heads, head_size, value_size, is_latent, **options):
+    call = calls.attention(dtype, LENGTHS, new, heads, head_size, value_size=value_size, **options)
+    if is_latent:
+        return call.replace(value_cache=call["key_cache"])
+    call["value_cache"][..., value_size:] = torch.nan
+    return call
+
+
+def test_latent_attention(target, dtype, new):
+    heads = (10 if new is None else 3, 1)  # In decode, that is more than one tile of heads.
+    check_attention(target, narrow(dtype, new, heads, 576, 512, True, return_lse=True))
+
+
+@pytest.mark.parametrize(
+    "sizes", [(320, 264, True), (34, 27, True), (192, 128, False), (576, 200, False)], ids=str
+)
+def test_values_narrower_than_keys(target, new, sizes):
+    call = narrow(bfloat16, new, (4, 2), *sizes, extras=["gate", "sinks"])
+    check(target, call.replace(gate=call["gate"][..., : sizes[1]]))
+
+
+@pytest.mark.parametrize(("head_size", "value_size"), [(64, 65), (64, -1), (576, 520), (584, 512)])
+def test_values_that_do_not_fit(device, new, head_size, value_size):
+    call = narrow(bfloat16, new, (2, 1), head_size, value_size, True).to(device)
+    check_refused(call, "576" if head_size > 576 else "value_size")
 
 
 @pytest.mark.parametrize("heads", [(3, 3), (14, 2), (16, 2), (16, 1), (32, 1), (71, 1)], ids=str)

@@ -10,9 +10,11 @@ _paged_attention = native_op("paged_attention")
 _flash_attn_with_block_tables = native_op("flash_attn_with_block_tables")
 
 
-def _results(query: Tensor, out: Tensor | None, return_lse: bool) -> tuple[Tensor, Tensor | None]:
+def _results(
+    query: Tensor, out: Tensor | None, return_lse: bool, value_size: int
+) -> tuple[Tensor, Tensor | None]:
     if out is None:
-        out = query.new_empty(query.shape)
+        out = query.new_empty((*query.shape[:2], value_size) if value_size > 0 else query.shape)
     if not return_lse:
         return out, None
     return out, query.new_empty(query.shape[1:2] + query.shape[:1], dtype=torch.float32)
@@ -35,14 +37,16 @@ def paged_attention(
     out: Tensor | None = None,
     k_scale: float = 1.0,
     v_scale: float = 1.0,
+    value_size: int = 0,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention of one new token per sequence; `query` is `[S, q_heads, D]`.
 
-    `gate`, shaped like `query`, multiplies the result by its sigmoid. FP8 caches stand for
-    their contents times `k_scale` and `v_scale`.
+    `gate`, shaped like the result, multiplies it by its sigmoid. FP8 caches stand for their
+    contents times `k_scale` and `v_scale`. With a `value_size`, only so many leading columns of
+    `value_cache` count; latent attention passes one tensor as both caches.
     """
     require_tensors("paged_attention", query=query)
-    out, lse = _results(query, out, return_lse)
+    out, lse = _results(query, out, return_lse, value_size)
     _paged_attention(
         out,
         lse,
@@ -59,6 +63,7 @@ def paged_attention(
         gate,
         k_scale,
         v_scale,
+        value_size,
     )
     return out if lse is None else (out, lse)
 
@@ -85,6 +90,7 @@ def flash_attn_with_block_tables(
     k_scale: float = 1.0,
     v_scale: float = 1.0,
     max_seqlen_k: int = 0,
+    value_size: int = 0,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention of ragged new tokens, `[T, q_heads, D]`, which end their sequences.
 
@@ -92,7 +98,7 @@ def flash_attn_with_block_tables(
     if it is not 0, is at least the longest of `seq_lens`, and lets the portable tier use the BLAS.
     """
     require_tensors("flash_attn_with_block_tables", query=query)
-    out, lse = _results(query, out, return_lse)
+    out, lse = _results(query, out, return_lse, value_size)
     _flash_attn_with_block_tables(
         out,
         lse,
@@ -114,5 +120,6 @@ def flash_attn_with_block_tables(
         k_scale,
         v_scale,
         max_seqlen_k,
+        value_size,
     )
     return out if lse is None else (out, lse)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hotops._native import native_op
+from hotops._ops.activation import activation_code
 from hotops._ops.missing import require_tensors
 
 _topk_softmax = native_op("topk_softmax")
@@ -26,13 +27,49 @@ class SharedExpert(NamedTuple):
     logits: Tensor | None = None
 
 
-def topk_softmax(logits: Tensor, topk: int, renormalize: bool = True) -> tuple[Tensor, Tensor]:
-    """Each token's `topk` likeliest experts, largest first: (float32 weights, int32 ids)."""
+class RoutingRule(NamedTuple):
+    """How a token's logits become its experts and their weights. The default is a plain softmax."""
+
+    scoring: str = "softmax"  # or "sigmoid"
+    selection_bias: Tensor | None = None  # `[E]`; added to sigmoid scores, for choosing only
+    groups: int = 1  # of neighbouring experts, each ranked by its two best sigmoid scores
+    topk_groups: int = 1  # only so many of the best groups are chosen from
+    scale: float = 1.0  # of the weights, once they are renormalised
+    expert_scales: Tensor | None = None  # `[E]`; the same, for each expert
+
+
+class ClampedSwiGLU(NamedTuple):
+    """`g * sigmoid(alpha * g) * (u + 1)`, for a gate g of at most `limit`, and u within ±limit."""
+
+    alpha: float = 1.702
+    limit: float = 7.0
+
+
+def _rule_arguments(op: str, routing: RoutingRule | None) -> tuple[object, ...]:
+    scoring, *rest = routing or RoutingRule()
+    if scoring not in ("softmax", "sigmoid"):
+        raise ValueError(f"{op}: routing.scoring is {scoring!r}, needs 'softmax' or 'sigmoid'")
+    return scoring == "sigmoid", *rest
+
+
+def _activation_arguments(op: str, activation: str | ClampedSwiGLU) -> tuple[object, ...]:
+    allowed = ("silu", "gelu_tanh")
+    if isinstance(activation, ClampedSwiGLU):
+        return activation_code(op, "silu", allowed), *activation
+    return activation_code(op, activation, allowed), None, 0.0
+
+
+def topk_softmax(
+    logits: Tensor, topk: int, renormalize: bool = True, *, routing: RoutingRule | None = None
+) -> tuple[Tensor, Tensor]:
+    """Each token's `topk` best experts, the best first: (float32 weights, int32 ids)."""
     require_tensors("topk_softmax", logits=logits)
     shape = [*logits.shape[:1], max(topk, 0)]
     weights = logits.new_empty(shape, dtype=torch.float32)
     ids = logits.new_empty(shape, dtype=torch.int32)
-    _topk_softmax(weights, ids, logits, topk, renormalize)
+    _topk_softmax(
+        weights, ids, logits, topk, renormalize, *_rule_arguments("topk_softmax", routing)
+    )
     return weights, ids
 
 
@@ -84,12 +121,23 @@ def fused_experts(
     expert_start: int = 0,
     shared_expert: SharedExpert | None = None,
     residual: Tensor | None = None,
+    activation: str | ClampedSwiGLU = "silu",
+    w13_bias: Tensor | None = None,
+    w2_bias: Tensor | None = None,
+    interleaved: bool = False,
 ) -> Tensor:
-    """The weighted sum of each token's SwiGLU experts, plus `shared_expert` and `residual`."""
+    """The weighted sum of each token's experts, plus `shared_expert` and `residual`.
+
+    `activation` is "silu", "gelu_tanh" or a `ClampedSwiGLU`. With `interleaved`, gate and up rows
+    alternate in `w13` and its bias. Neither applies to the shared expert.
+    """
     require_tensors("fused_experts", x=x)
     out = x.new_empty(x.shape)
     shared = (None,) * 4 if shared_expert is None else shared_expert
-    _fused_experts(out, x, topk_weights, topk_ids, w13, w2, expert_start, *shared, residual)
+    epilogue = *_activation_arguments("fused_experts", activation), w13_bias, w2_bias, interleaved
+    _fused_experts(
+        out, x, topk_weights, topk_ids, w13, w2, expert_start, *shared, residual, *epilogue
+    )
     return out
 
 
@@ -104,10 +152,17 @@ def fused_moe(
     expert_start: int = 0,
     shared_expert: SharedExpert | None = None,
     residual: Tensor | None = None,
+    activation: str | ClampedSwiGLU = "silu",
+    w13_bias: Tensor | None = None,
+    w2_bias: Tensor | None = None,
+    interleaved: bool = False,
+    routing: RoutingRule | None = None,
 ) -> Tensor:
     """`topk_softmax`, then `fused_experts`."""
     require_tensors("fused_moe", x=x)
     out = x.new_empty(x.shape)
     shared = (None,) * 4 if shared_expert is None else shared_expert
-    _fused_moe(out, x, router_logits, w13, w2, topk, renormalize, expert_start, *shared, residual)
+    epilogue = *_activation_arguments("fused_moe", activation), w13_bias, w2_bias, interleaved
+    rest = expert_start, *shared, residual, *epilogue, *_rule_arguments("fused_moe", routing)
+    _fused_moe(out, x, router_logits, w13, w2, topk, renormalize, *rest)
     return out

@@ -25,6 +25,7 @@ def paged_attention(
     out: Tensor | None = None,
     k_scale: float = 1.0,
     v_scale: float = 1.0,
+    value_size: int = 0,
 ) -> Tensor | tuple[Tensor, Tensor]:
     return flash_attn_with_block_tables(
         query,
@@ -44,6 +45,7 @@ def paged_attention(
         out=out,
         k_scale=k_scale,
         v_scale=v_scale,
+        value_size=value_size,
     )
 
 
@@ -69,6 +71,7 @@ def flash_attn_with_block_tables(
     k_scale: float = 1.0,
     v_scale: float = 1.0,
     max_seqlen_k: int = 0,
+    value_size: int = 0,
 ) -> Tensor | tuple[Tensor, Tensor]:
     if causal:
         if window_right > 0:
@@ -77,7 +80,8 @@ def flash_attn_with_block_tables(
     tokens, heads, head_size = query.shape
     _, block_size, kv_heads, _ = key_cache.shape
     scale = head_size**-0.5 if scale is None else scale
-    out = query.new_full(query.shape, torch.nan) if out is None else out
+    value_cache = value_cache[..., : value_size or head_size]
+    out = query.new_full((tokens, heads, value_cache.shape[3]), torch.nan) if out is None else out
     lse = wide(query.new_full((heads, tokens), torch.nan))
 
     spans = pairwise(cu_seqlens_q.tolist())

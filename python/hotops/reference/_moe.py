@@ -3,19 +3,49 @@
 import torch
 from torch import Tensor
 
-from hotops._ops.moe import SharedExpert
-from hotops.reference._activation import silu_and_mul
+from hotops._ops.moe import ClampedSwiGLU, RoutingRule, SharedExpert
+from hotops.reference._activation import gelu_and_mul, silu_and_mul
 from hotops.reference._common import ranked, rounded, wide
 from hotops.reference._linear import fused_linear, linear
 
 
-def topk_softmax(logits: Tensor, topk: int, renormalize: bool = True) -> tuple[Tensor, Tensor]:
-    values, ids = ranked(wide(logits))
+def topk_softmax(
+    logits: Tensor, topk: int, renormalize: bool = True, *, routing: RoutingRule | None = None
+) -> tuple[Tensor, Tensor]:
+    rule = routing or RoutingRule()
+    if rule.scoring == "sigmoid":
+        weights, ids = _by_sigmoid(wide(logits), topk, renormalize, rule)
+    else:
+        weights, ids = _by_softmax(wide(logits), topk, renormalize)
+    if rule.expert_scales is not None:
+        weights = weights * rule.expert_scales[ids].to(weights.dtype)
+    return weights * rule.scale, ids.int()
+
+
+def _by_sigmoid(
+    logits: Tensor, topk: int, renormalize: bool, rule: RoutingRule
+) -> tuple[Tensor, Tensor]:
+    scores = logits.sigmoid().nan_to_num(0.0)
+    # In float32 whatever the dtype is, since large logits tie there.
+    keys = scores.float() + (0 if rule.selection_bias is None else rule.selection_bias.float())
+    ids = ranked(keys)[1]
+    if rule.topk_groups < rule.groups:
+        size = logits.shape[1] // rule.groups
+        of_groups = ranked(keys.view(len(keys), rule.groups, size))[0][..., :2].sum(-1)
+        is_dropped = ranked(of_groups)[1].argsort() >= rule.topk_groups
+        ids = ids.gather(1, is_dropped.gather(1, ids // size).byte().argsort(stable=True))
+    weights = scores.gather(1, ids[:, :topk])
+    total = weights.sum(-1, keepdim=True) + 1e-20 if renormalize else 1
+    return weights / total, ids[:, :topk]
+
+
+def _by_softmax(logits: Tensor, topk: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+    values, ids = ranked(logits)
     peak = values[:, :1]
     # The comparison keeps a row finite whose peak is not.
     mass = torch.where(values == peak, 1.0, (values - peak).exp())
     total = (mass[:, :topk] if renormalize else mass).sum(-1, keepdim=True)
-    return mass[:, :topk] / total, ids[:, :topk].int()
+    return mass[:, :topk] / total, ids[:, :topk]
 
 
 def moe_compute_token_index(
@@ -53,6 +83,22 @@ def moe_output_reduce_sum(
     return rounded(scale * total, y)
 
 
+def _gated(rows: Tensor, activation: str | ClampedSwiGLU) -> Tensor:
+    if not isinstance(activation, ClampedSwiGLU):
+        return (
+            silu_and_mul(rows) if activation == "silu" else gelu_and_mul(rows, approximate="tanh")
+        )
+    (gate, up), (alpha, limit) = rows.tensor_split(2, dim=-1), activation
+    gate = gate.clamp(max=limit)
+    return gate * (alpha * gate).sigmoid() * (up.clamp(-limit, limit) + 1)
+
+
+def _biased(rows: Tensor, bias: Tensor | None, sizes: Tensor) -> Tensor:
+    if bias is not None:
+        rows[: sizes.sum()] += bias.repeat_interleave(sizes, dim=0)
+    return rows
+
+
 def fused_experts(
     x: Tensor,
     topk_weights: Tensor,
@@ -63,10 +109,17 @@ def fused_experts(
     expert_start: int = 0,
     shared_expert: SharedExpert | None = None,
     residual: Tensor | None = None,
+    activation: str | ClampedSwiGLU = "silu",
+    w13_bias: Tensor | None = None,
+    w2_bias: Tensor | None = None,
+    interleaved: bool = False,
 ) -> Tensor:
     src_dst, dst_src, sizes = moe_compute_token_index(topk_ids, len(w13), expert_start)
     rows = moe_expand_input(x, dst_src, topk_ids.shape[1])
-    rows = moe_group_gemm(silu_and_mul(moe_group_gemm(rows, w13, sizes)), w2, sizes)
+    rows = _biased(moe_group_gemm(rows, w13, sizes), w13_bias, sizes)
+    if interleaved:
+        rows = torch.cat([rows[:, 0::2], rows[:, 1::2]], dim=1)
+    rows = _biased(moe_group_gemm(_gated(rows, activation), w2, sizes), w2_bias, sizes)
     y = moe_output_reduce_sum(rows, topk_weights, src_dst)
     if shared_expert is not None:
         gate_proj, up_proj, down_proj, logits = shared_expert
@@ -86,8 +139,13 @@ def fused_moe(
     expert_start: int = 0,
     shared_expert: SharedExpert | None = None,
     residual: Tensor | None = None,
+    activation: str | ClampedSwiGLU = "silu",
+    w13_bias: Tensor | None = None,
+    w2_bias: Tensor | None = None,
+    interleaved: bool = False,
+    routing: RoutingRule | None = None,
 ) -> Tensor:
-    weights, ids = topk_softmax(router_logits, topk, renormalize)
+    weights, ids = topk_softmax(router_logits, topk, renormalize, routing=routing)
     return fused_experts(
         x,
         weights,
@@ -97,4 +155,8 @@ def fused_moe(
         expert_start=expert_start,
         shared_expert=shared_expert,
         residual=residual,
+        activation=activation,
+        w13_bias=w13_bias,
+        w2_bias=w2_bias,
+        interleaved=interleaved,
     )

@@ -21,9 +21,14 @@ Problem checked(Call& call, const Tensor& out, const Tensor& query, const KvCach
   queries.floating().shape({kAnySize, kAnySize, kAnySize}).dense();
   const int64_t heads = query.size(1);
   const int64_t head_size = query.size(2);
-  if (head_size < 1 || head_size > kMaxHeadSize) {
-    queries.refuse(text("head size ", head_size), text("1 to ", kMaxHeadSize));
+  const int most = options.value_size == 0 ? kMaxHeadSize : kMaxKeySize;
+  if (head_size < 1 || head_size > most) {
+    queries.refuse(text("head size ", head_size), text("1 to ", most));
   }
+  const int64_t widest = lesser(head_size, kMaxHeadSize);
+  call.require(options.value_size >= 0 && options.value_size <= widest, "value_size is ",
+               options.value_size, ", needs 0 to ", widest);
+  const Tensor result = query.slice(2, 0, options.value_size == 0 ? head_size : options.value_size);
   check_cache(call, cache, query);
   const int64_t kv_heads = cache.keys.size(2);
   if (kv_heads == 0 || heads % kv_heads != 0) {
@@ -35,8 +40,8 @@ Problem checked(Call& call, const Tensor& out, const Tensor& query, const KvCach
   call.argument("block_tables", tables).integer().shape({sequences.seq_lens.size(0), kAnySize});
   call.optional("alibi_slopes", options.alibi_slopes).floating().shape({heads});
   call.optional("sinks", options.sinks).floating().shape({heads});
-  call.optional("gate", options.gate).like(query).dense();
-  call.argument("out", out).like(query).dense().writable({"query", "gate"});
+  call.optional("gate", options.gate).like(result).dense();
+  call.argument("out", out).like(result).dense().writable({"query", "gate"});
   call.optional("lse", options.lse).dtype(DType::float32).shape({heads, query.size(0)}).writable();
   call.require(options.softcap >= 0, "softcap is ", options.softcap, ", needs at least 0");
 
@@ -50,6 +55,9 @@ Problem checked(Call& call, const Tensor& out, const Tensor& query, const KvCach
   problem.block_size = static_cast<int>(lesser(cache.keys.size(1), kMaxKeys));
   problem.aligned = in_whole_packs(out, query, cache.keys, cache.values, options.gate);
   problem.fp8_cache = is_fp8(cache.keys);
+  problem.values_are_keys =
+      cache.values.data == cache.keys.data && cache.values.strides == cache.keys.strides;
+  problem.value_size = static_cast<int>(result.size(2));
   problem.out = out;
   problem.query = query;
   problem.gate = options.gate;
@@ -101,8 +109,10 @@ void check_pages(Call& call, const Problem& problem, const PagedSequences& seque
 void run_prefill(Call& call, const PrefillProblem& problem) {
   AttentionShape shape = problem;
   shape.most_keys = lesser(shape.most_keys, problem.max_keys);
-  const bool suits_blas = may_use_batched_blas(call, shape.dtype) && shape.most_keys > 0 &&
-                          shape.aligned && shape.query_heads <= 1024 && shape.tokens <= kMaxKeys;
+  // On any tier, only the BLAS takes heads that are too wide for hotops' tensor-core kernels.
+  const bool suits_blas = may_use_batched_blas(call, shape.dtype, !suits_tensor_cores(shape)) &&
+                          shape.most_keys > 0 && !shape.has_narrow_values() && shape.aligned &&
+                          shape.query_heads <= 1024 && shape.tokens <= kMaxKeys;
   if (suits_blas &&
       select_method(call, "prefill_method", PrefillMethodShape{shape}) == BlasMethod::blas) {
     return blas_attention_kernel.run(call, {{shape}, problem});

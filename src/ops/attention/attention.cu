@@ -94,7 +94,7 @@ __global__ void __launch_bounds__(kPortableAttentionThreads, 2)
     return {p.key_cache.at<Stored>(place.block, place.offset, kv_head),
             p.value_cache.at<Stored>(place.block, place.offset, kv_head)};
   };
-  const Rounds rounds(p.head_size, lanes);
+  const Rounds rounds(p.head_size, p.value_size, lanes);
   auto* staged_queries = shared_memory<float>();  // [Rows][query_columns]
   const int query_columns = staged_query_columns(p.head_size);
   for (int r = group_index(); r < Rows; r += group_count()) {
@@ -151,7 +151,7 @@ __global__ void __launch_bounds__(kPortableAttentionThreads, 2)
     for (int i = 1; i < Rows; ++i) weighted[i - 1] = weighted[i];
     block_barrier();
     const int column = 4 * thread_index();
-    if (column >= p.head_size) continue;
+    if (column >= p.value_size) continue;
     Mass mass;
     Floats<4> sum{};
 #pragma unroll
@@ -186,7 +186,7 @@ void run(Call& call, const AttentionProblem<Shape>& specific, const LaunchPolicy
       constexpr bool kIsFp8 = decltype(is_fp8)::value == 1;
       auto* kernel = policy.rows == 8 ? attend<P, 8, 8, kIsFp8> : attend<P, 4, 16, kIsFp8>;
       if constexpr (P::kLength == kSliceLength) {
-        if (policy.rows == 4 && problem.head_size <= 256) kernel = attend<P, 4, 8, kIsFp8>;
+        if (policy.rows == 4 && problem.value_size <= 256) kernel = attend<P, 4, 8, kIsFp8>;
       }
       launch(call, kernel, tiles * pieces.launched * problem.kv_heads, policy, problem, pieces,
              policy.lanes);

@@ -70,11 +70,11 @@ struct Softmax {
 
 // Writes the result of one query head, given the weighted sum of its values.
 template <class T>
-void finish_row(const AttentionArguments& p, int head_size, int64_t token, int head,
+void finish_row(const AttentionArguments& p, int value_size, int64_t token, int head,
                 Softmax softmax, const float* sums) {
   T* out = p.out.at<T>(token, head);
   if (softmax.total == 0) {
-    std::fill_n(out, head_size, T{});
+    std::fill_n(out, value_size, T{});
     if (p.lse) *p.lse.at<float>(head, token) = -kInfinity;
     return;
   }
@@ -89,7 +89,7 @@ void finish_row(const AttentionArguments& p, int head_size, int64_t token, int h
   factor = factor / softmax.total * p.value_scale;
   if (p.lse) *p.lse.at<float>(head, token) = softmax.peak + logf(softmax.total);
   const T* gate = p.gate ? p.gate.at<T>(token, head) : nullptr;
-  for_each_vector(head_size, [=](int64_t i, auto count) {
+  for_each_vector(value_size, [=](int64_t i, auto count) {
     Floats y = load(sums + i, count) * factor;
     if (gate != nullptr) y *= sigmoid(load(gate + i, count));
     store(out + i, y, count);

@@ -146,11 +146,11 @@ void attend_to_tile(const DecodeProblem& p, int64_t sequence, int first_head, co
     shrink[h] = weigh(p, first_head + h, tile.distance, tile.count, scores[h], partial.softmax[h]);
   }
   int column = 0;
-  for (; column + kValueVectors * kLanes <= p.head_size; column += kValueVectors * kLanes) {
+  for (; column + kValueVectors * kLanes <= p.value_size; column += kValueVectors * kLanes) {
     add_values<Heads, kValueVectors>(partial, shrink, scores, tile.values, tile.count, column,
                                      Whole{});
   }
-  for_each_vector(p.head_size - column, [&](int64_t i, auto count) {
+  for_each_vector(p.value_size - column, [&](int64_t i, auto count) {
     add_values<Heads, 1>(partial, shrink, scores, tile.values, tile.count, column + i, count);
   });
 }
@@ -223,7 +223,7 @@ void merge(Partial into, Partial from) {
 template <class T>
 void finish(const DecodeProblem& p, int64_t sequence, int head, int pieces, Partial partial) {
   for (int piece = 1; piece < pieces; ++piece) merge(partial, partial.skip(piece * p.query_heads));
-  finish_row<T>(p, p.head_size, sequence, head, *partial.softmax, partial.sums);
+  finish_row<T>(p, p.value_size, sequence, head, *partial.softmax, partial.sums);
 }
 
 template <class T>

@@ -82,7 +82,7 @@ class BlockAttention {
     pages.locate(range, kTileKeys, keys, values);
     for (int j = 0; j < lesser(round_up(range.size(), kTileRows), kTileKeys); ++j) {
       widen(keys_ + j * width_, keys[j], p_.head_size);
-      widen(values_ + j * width_, values[j], p_.head_size);
+      widen(values_ + j * width_, values[j], p_.value_size);
     }
   }
 
@@ -124,7 +124,7 @@ class BlockAttention {
     PanelRow shrink;
     for (int v = 0; v < kPanelVectors; ++v)
       shrink.vectors[v] = weigh(panel, v, first, keys, scores);
-    for (int column = 0; column < p_.head_size; column += kTileRows) {
+    for (int column = 0; column < p_.value_size; column += kTileRows) {
       PanelRow* sums = panel.sums + column;
       panel_tile(values_ + column, 1, width_, scores, keys, [&](int r, int v, Floats sum) {
         sums[r].vectors[v] = sums[r].vectors[v] * shrink.vectors[v] + sum;
@@ -161,11 +161,11 @@ class BlockAttention {
   template <class T>
   void finish(const Panel& panel, int first_row) const {
     auto* const sums = reinterpret_cast<float*>(panel.queries);  // which are done with
-    read_panel(sums, width_, panel.sums, p_.head_size);
+    read_panel(sums, width_, panel.sums, p_.value_size);
     for (int r = 0; r < panel.rows; ++r) {
       const Softmax softmax{panel.peaks.vectors[r / kLanes][r % kLanes],
                             panel.totals.vectors[r / kLanes][r % kLanes]};
-      finish_row<T>(p_, p_.head_size, token_of(first_row + r), head_of(first_row + r), softmax,
+      finish_row<T>(p_, p_.value_size, token_of(first_row + r), head_of(first_row + r), softmax,
                     sums + r * width_);
     }
   }

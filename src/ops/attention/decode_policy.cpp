@@ -5,7 +5,7 @@ namespace hotops {
 AttentionPolicy portable_attention(const Hardware& hardware, const AttentionShape& shape,
                                    bool few_rows) {
   constexpr int kThreads = kPortableAttentionThreads;
-  const int lane_columns = shape.head_size <= 256 ? 8 : 16;
+  const int lane_columns = shape.value_size <= 256 ? 8 : 16;
   AttentionPolicy policy;
   policy.threads = kThreads;
   policy.registers = 255;
@@ -13,7 +13,7 @@ AttentionPolicy portable_attention(const Hardware& hardware, const AttentionShap
   policy.pack = pack_length(hardware, shape.dtype, shape.aligned);
   policy.rows = few_rows || lane_columns == 16 ? 4 : 8;
   policy.lanes =
-      greater(next_power_of_two(ceil_div(shape.head_size, lane_columns)), kLeastTeamLanes);
+      greater(next_power_of_two(ceil_div(shape.value_size, lane_columns)), kLeastTeamLanes);
   policy.piece_keys = 64;
   policy.shared_bytes =
       (policy.rows * staged_query_columns(shape.head_size) + kThreads * (lane_columns + 2)) * 4;
@@ -29,9 +29,12 @@ std::vector<AttentionPolicy> candidates(const Hardware& hardware, const DecodeSh
     policy.splits = lesser(greater(room / tiles, 1), 256);
     policies.push_back(policy);
   };
-  if (suits_tensor_cores(shape)) {
-    const int columns = padded_head_size(shape.head_size);
-    const int registers = columns == 256 ? 255 : 128;
+  if (suits_tensor_cores(shape) || suits_wide_decode(shape)) {
+    const bool is_latent = shape.has_narrow_values();
+    const int columns = is_latent               ? kMaxKeySize
+                        : shape.head_size > 256 ? kMaxHeadSize
+                                                : padded_head_size(shape.head_size);
+    const int registers = columns >= 256 ? 255 : 128;
     const int row_bytes = columns * 2;
     const int cached_row_bytes = shape.fp8_cache ? columns : row_bytes;
     using ThreadsAndStages = std::initializer_list<std::pair<int, int>>;
@@ -48,8 +51,8 @@ std::vector<AttentionPolicy> candidates(const Hardware& hardware, const DecodeSh
       policy.rows = 8;
       policy.piece_keys = threads / kGroupLanes * 16;
       policy.stages = stages;
-      policy.shared_bytes =
-          policy.rows * row_bytes + stages * 2 * policy.piece_keys * cached_row_bytes;
+      policy.shared_bytes = policy.rows * row_bytes +
+                            stages * (is_latent ? 1 : 2) * policy.piece_keys * cached_row_bytes;
       add(policy, /*waves=*/1);
     }
   }

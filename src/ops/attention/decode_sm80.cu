@@ -88,21 +88,24 @@ HOTOPS_DEVICE void add_values(float (&weighted)[Parts][4], const float (&shrinks
 }
 
 // How a group copies and reads its tile of a 16-bit cache: 16 rows of keys, and then 16 of values.
-template <class T, int D>
+// Values of fewer than D columns are the keys' first ones, and have no rows of their own.
+template <class T, int D, int ValueColumns = D>
 class HalfTiles {
+  static constexpr int kRows = ValueColumns < D ? kKeys : 2 * kKeys;
+
  public:
   using Stored = T;
-  static constexpr int kLength = 2 * kKeys * D;  // in 16-bit elements
+  static constexpr int kValueColumns = ValueColumns;
+  static constexpr int kLength = kRows * D;  // in 16-bit elements
   static constexpr float kWeightUnit = 1;
 
   // Lane i names the tile's i-th row.
   HOTOPS_DEVICE static void copy(T* tile, const T* row, const AnyAttention& p) {
-    const T* rows[2 * kKeys / 4];
+    const T* rows[kRows / 4];
 #pragma unroll
-    for (int i = 0; i < 2 * kKeys / 4; ++i)
-      rows[i] = shuffle_address(row, 4 * i + lane_index() / 8);
+    for (int i = 0; i < kRows / 4; ++i) rows[i] = shuffle_address(row, 4 * i + lane_index() / 8);
 #pragma unroll
-    for (int i = 0; i < 2 * kKeys / 4; ++i) copy_four_rows<T, D>(tile, 4 * i, rows[i], p);
+    for (int i = 0; i < kRows / 4; ++i) copy_four_rows<T, D>(tile, 4 * i, rows[i], p);
   }
 
   // Which of 16 columns is in row g + 8 * half of the result.
@@ -121,10 +124,10 @@ class HalfTiles {
         query_, [&](uint32_t(&k)[4], int i) { load_matrices(k, tile + operand_offset<D>(i)); });
   }
 
-  HOTOPS_DEVICE static void add(float (&weighted)[D / 16][4], const float (&shrinks)[2],
+  HOTOPS_DEVICE static void add(float (&weighted)[ValueColumns / 16][4], const float (&shrinks)[2],
                                 const Floats<4>& weights, const T* tile) {
     add_values<T>(weighted, shrinks, weights, [&](uint32_t(&v)[4], int i) {
-      load_matrices_transposed(v, tile + kKeys * D + operand_offset<D>(i));
+      load_matrices_transposed(v, tile + (kRows - kKeys) * D + operand_offset<D>(i));
     });
   }
 
@@ -138,6 +141,7 @@ template <class T, int D>
 class Fp8Tiles {
  public:
   using Stored = Float8;
+  static constexpr int kValueColumns = D;
   static constexpr int kLength = kKeys * D;
   // Weights are at most 1. Lifted to the top of float16's range, those down to 2^-29 keep all
   // their bits, so the many faint keys of a long context still count.
@@ -232,10 +236,11 @@ class Fp8Tiles {
 };
 
 template <class T, int D, class Tiles>
-__global__ void __launch_bounds__(AttentionPolicy::kMaxThreads, D == 256 ? 1 : 2)
+__global__ void __launch_bounds__(AttentionPolicy::kMaxThreads, D >= 256 ? 1 : 2)
     decode(AnyAttention p, Pieces pieces, DecodeGrid grid) {
   using Stored = typename Tiles::Stored;
   constexpr int kTile = Tiles::kLength;
+  constexpr int kValueColumns = Tiles::kValueColumns;
   const int lane = lane_index();
   const int g = lane / 4;
   const int t = lane % 4;
@@ -286,8 +291,8 @@ __global__ void __launch_bounds__(AttentionPolicy::kMaxThreads, D == 256 ? 1 : 2
   };
 
   Tiles tiles;
-  Mass mass;                       // of head g; the sum covers this lane's keys
-  float weighted[D / 16][4] = {};  // two columns in each 16, of heads 2t and 2t + 1
+  Mass mass;                                   // of head g; the sum covers this lane's keys
+  float weighted[kValueColumns / 16][4] = {};  // two columns in each 16, of heads 2t and 2t + 1
   const auto use = [&](int step, int stage) {
     if (step == 0) tiles.load_query(queries);
     const T* tile = ring + stage * group_count() * kTile;
@@ -312,13 +317,13 @@ __global__ void __launch_bounds__(AttentionPolicy::kMaxThreads, D == 256 ? 1 : 2
   run_staged(idle ? 0 : ceil_div(range.end - range.begin, step_keys), grid.stages, fetch, use);
 
   // Join the groups. Every lane goes on serving head g.
-  constexpr int kRow = D + 4;
+  constexpr int kRow = kValueColumns + 4;
   auto* sums = shared_memory<float>();  // [groups][kHeads][kRow]
   auto* masses = reinterpret_cast<Mass*>(sums + group_count() * kHeads * kRow);
   mass.sum = lane_sum(mass.sum, 4);
   if (t == 0) masses[group_index() * kHeads + g] = mass;
 #pragma unroll
-  for (int i = 0; i < D / 4; ++i) {
+  for (int i = 0; i < kValueColumns / 4; ++i) {
     const int column = i / 4 * 16 + Tiles::column(g, i / 2 % 2);
     sums[(group_index() * kHeads + 2 * t + i % 2) * kRow + column] = weighted[i / 4][i % 4];
   }
@@ -340,7 +345,7 @@ __global__ void __launch_bounds__(AttentionPolicy::kMaxThreads, D == 256 ? 1 : 2
     shares[group] *= 1 / Tiles::kWeightUnit;
   }
 #pragma unroll 1
-  for (int column = 16 * group_index() + 4 * t; column < p.head_size;
+  for (int column = 16 * group_index() + 4 * t; column < p.value_size;
        column += 16 * group_count()) {
     Floats<4> total{};
 #pragma unroll
@@ -363,8 +368,14 @@ void run(Call& call, const DecodeProblem& specific, const AttentionPolicy& polic
                         problem.group(),          policy.stages};
   const int64_t blocks = problem.sequences * pieces.launched * problem.kv_heads * head_tiles;
   with_half_type(problem.dtype, [&](auto element) {
+    using T = decltype(element);
+    if (suits_wide_decode(problem)) {
+      auto* kernel = problem.has_narrow_values()
+                         ? decode<T, kMaxKeySize, HalfTiles<T, kMaxKeySize, kMaxHeadSize>>
+                         : decode<T, kMaxHeadSize, HalfTiles<T, kMaxHeadSize>>;
+      return launch(call, kernel, blocks, policy, problem, pieces, grid);
+    }
     with_constant<64, 128, 256>(padded_head_size(problem.head_size), [&](auto columns) {
-      using T = decltype(element);
       constexpr int D = decltype(columns)::value;
       auto* kernel =
           problem.fp8_cache ? decode<T, D, Fp8Tiles<T, D>> : decode<T, D, HalfTiles<T, D>>;

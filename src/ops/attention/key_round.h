@@ -121,8 +121,8 @@ class KeyRounds {
     }
   }
 
-  HOTOPS_DEVICE KeyRounds(int head_size, int team_lanes)
-      : head_size_(head_size), team_lanes_(team_lanes) {}
+  HOTOPS_DEVICE KeyRounds(int head_size, int value_size, int team_lanes)
+      : head_size_(head_size), value_size_(value_size), team_lanes_(team_lanes) {}
 
   HOTOPS_DEVICE Scores multiply_keys(const float* queries, const void* key) const {
     const int width = staged_query_columns(head_size_);
@@ -206,13 +206,14 @@ class KeyRounds {
 #pragma unroll
       for (int i = 0; i < kValueParts; ++i) {
         chunk.parts[turn * kValueParts + i] = Part::template load<IsFp8>(
-            value, i * kSliceLength * team_lanes_, head_size_, team_lanes_);
+            value, i * kSliceLength * team_lanes_, value_size_, team_lanes_);
       }
     }
     return chunk;
   }
 
   int head_size_;
+  int value_size_;
   int team_lanes_;
 };
 

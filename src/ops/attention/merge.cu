@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(kThreads) merge(AnyAttention p, Pieces pieces,
   const Divisor::Parts row = grid.heads.split(block.quotient);
   const int column = (block.remainder * (kThreads / Lanes) + thread_index() / Lanes) * 4;
   const int64_t first_piece = int64_t{block.quotient} * pieces.launched;
-  const bool inside = column < p.head_size;
+  const bool inside = column < p.value_size;
   const bool stores = inside && lane == 0;
   // Both are older than the kernel that made the pieces.
   const int keys = key_count(p, row.quotient);
@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(kThreads) merge(AnyAttention p, Pieces pieces,
 Pieces plan_pieces(Call& call, const AttentionShape& shape, const AttentionPolicy& policy) {
   const int needed = greater(ceil_div(shape.most_keys, policy.piece_keys), 1);
   Pieces pieces{Divisor(policy.splits), policy.piece_keys, lesser(policy.splits, needed),
-                round_up(shape.head_size, 4)};
+                round_up(shape.value_size, 4)};
   if (pieces.launched > 1) {
     const int64_t rows = shape.tokens * shape.query_heads * pieces.launched;
     pieces.values = call.scratch<float>(rows * pieces.columns);

@@ -10,7 +10,7 @@ struct Pieces {
   Divisor most;  // the policy's splits
   int unit = 1;  // keys; a piece is a multiple of this power of two
   int launched = 1;
-  int columns = 0;          // the head size, in whole Floats<4>
+  int columns = 0;          // the values' size, in whole Floats<4>
   float* values = nullptr;  // [T, q_heads, launched, columns]; null in one pass
   Mass* masses = nullptr;   // [T, q_heads, launched]
 

@@ -33,7 +33,14 @@ constexpr int padded_head_size(int head_size) {
 }
 
 constexpr bool suits_tensor_cores(const AttentionShape& shape) {
-  return shape.dtype != DType::float32 && shape.aligned && shape.head_size <= 256;
+  return shape.dtype != DType::float32 && shape.aligned && shape.head_size <= 256 &&
+         shape.value_size == shape.head_size;
+}
+
+// Decode alone has tensor-core kernels for wider heads: of 512, and of 576 with the values in them.
+constexpr bool suits_wide_decode(const AttentionShape& shape) {
+  return shape.dtype != DType::float32 && shape.aligned && !shape.fp8_cache &&
+         shape.head_size > 256 && (shape.value_size == shape.head_size || shape.values_are_keys);
 }
 
 constexpr int kPortableAttentionThreads = 128;

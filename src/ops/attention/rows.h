@@ -86,7 +86,7 @@ HOTOPS_DEVICE Floats<4> load_gates(const AnyAttention& p, int64_t token, int hea
   Floats<4> gates{};
 #pragma unroll
   for (int i = 0; p.gate && i < 4; ++i) {
-    gates[i] = to_float(p.gate.at<T>(token, head)[lesser(column + i, p.head_size - 1)]);
+    gates[i] = to_float(p.gate.at<T>(token, head)[lesser(column + i, p.value_size - 1)]);
   }
   return gates;
 }
@@ -99,7 +99,7 @@ HOTOPS_DEVICE void store_result(const AnyAttention& p, int64_t token, int head, 
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const float value = weighted[i] * end.factor * (p.gate ? sigmoid(gates[i]) : 1);
-    if (column + i < p.head_size)
+    if (column + i < p.value_size)
       p.out.at<T>(token, head)[column + i] = from_float<T>(mass.sum == 0 ? 0 : value);
   }
   if (p.lse && column == 0) *p.lse.at<float>(head, token) = end.lse;

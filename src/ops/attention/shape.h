@@ -5,6 +5,7 @@
 namespace hotops {
 
 constexpr int kMaxHeadSize = 512;
+constexpr int kMaxKeySize = 576;  // where the values are narrower
 
 struct AttentionShape {
   DType dtype = DType::float32;
@@ -17,14 +18,18 @@ struct AttentionShape {
   int most_keys = 0;  // that a query can see, going by the table's width and the window
   bool aligned = false;
   bool fp8_cache = false;
+  bool values_are_keys = false;  // both caches are one tensor
+  int value_size = 0;            // at most the head size
 
   HOTOPS_INLINE int group() const { return query_heads / kv_heads; }
+  bool has_narrow_values() const { return value_size < head_size; }
 
   std::string describe() const {
     return fields("dtype", name_of(dtype), "sequences", bucket(sequences), "tokens", bucket(tokens),
                   "query_heads", query_heads, "kv_heads", kv_heads, "head_size", head_size,
                   "aligned", aligned) +
-           (fp8_cache ? " cache=fp8" : "");
+           (fp8_cache ? " cache=fp8" : "") +
+           (has_narrow_values() ? " " + fields("value_size", value_size) : "");
   }
 };
 

@@ -8,7 +8,7 @@ namespace {
 
 using Problem = FewTokenProblem<ExpertsShape>;
 
-template <class Tile, bool Up>
+template <class Tile, bool Up, bool Plain>
 __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerSm)
     expert_product(Problem p, Units units, int stages, unsigned early_blocks) {
   using T = typename Tile::Element;
@@ -58,8 +58,14 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerSm)
       return [&, pair = first_pair + tile_pair](int member, float first, float second) {
         if (pair >= pair_count) return;
         if (Up) {
-          p.hidden_rows.at<T>(row_of(member))[pair] = from_float<T>(silu(first) * second);
+          p.hidden_rows.at<T>(row_of(member))[pair] =
+              from_float<T>(Plain ? silu(first) * second
+                                  : p.epilogue.gated<T>(expert, pair, p.width, first, second));
         } else {
+          if (!Plain) {
+            first += p.epilogue.bias_of<T>(expert, 2 * pair);
+            second += p.epilogue.bias_of<T>(expert, 2 * pair + 1);
+          }
           reinterpret_cast<uint32_t*>(p.y.at<T>(row_of(member)))[pair] =
               round_to_word<T>(first, second);
         }
@@ -81,8 +87,11 @@ void run(Call& call, const FewTokenProblem<Shape>& problem, const ProductPolicy&
   int64_t early_blocks = int64_t{policy.prefetch_kib} * 1024 / tile_bytes;
   if (kUp) early_blocks = lesser(early_blocks, tiles);
   with_stream_tile<kExpertTileCount>(problem.dtype, policy.tile, [&](auto* tile) {
-    launch(call, expert_product<std::remove_pointer_t<decltype(tile)>, kUp>, blocks, policy, any,
-           units, policy.stages, static_cast<unsigned>(early_blocks));
+    using Tile = std::remove_pointer_t<decltype(tile)>;
+    auto* kernel = problem.epilogue.is_plain ? expert_product<Tile, kUp, true>
+                                             : expert_product<Tile, kUp, false>;
+    launch(call, kernel, blocks, policy, any, units, policy.stages,
+           static_cast<unsigned>(early_blocks));
   });
 }
 

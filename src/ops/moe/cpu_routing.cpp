@@ -1,7 +1,7 @@
 // Choosing each token's experts, and sorting the choices by expert.
 #include "cpu/functions.h"
 #include "cpu/threads.h"
-#include "ops/moe/kernels.h"
+#include "ops/moe/ruled_routing.h"
 
 namespace hotops::HOTOPS_ISA {
 namespace {
@@ -42,11 +42,26 @@ void route(const TopkProblem& p, int64_t token) {
   for (int k = 0; k < p.topk; ++k) *p.weights.at<float>(token, k) /= total;
 }
 
-void run_topk(Call& call, const TopkProblem& p) {
+void run_softmax(Call& call, const TopkProblem& p) {
   share_evenly(call, p.tokens, p.tokens * p.experts * p.topk, [&](int64_t begin, int64_t end) {
     with_float_type(p.logits.dtype, [&](auto type) {
       for (int64_t token = begin; token < end; ++token) route<decltype(type)>(p, token);
     });
+  });
+}
+
+struct OneLane {
+  static constexpr int kCount = 1;
+
+  static int index() { return 0; }
+  static uint64_t max(uint64_t x) { return x; }
+  static float sum(float x) { return x; }
+};
+
+void run_by_rule(Call& call, const RuledTopkProblem& p) {
+  share_evenly(call, p.tokens, p.tokens * p.experts * p.topk, [&](int64_t begin, int64_t end) {
+    uint32_t keys[kMaxExperts];
+    for (int64_t token = begin; token < end; ++token) RuledRouter<OneLane>(p, token, keys).route();
   });
 }
 
@@ -74,7 +89,8 @@ void run_sort(Call& /*call*/, const SortProblem& p) {
   std::fill(p.dst_src + rows, p.dst_src + p.choices, -1);
 }
 
-HOTOPS_PROVIDE(topk_kernel, CpuIsa::HOTOPS_ISA, run_topk);
+HOTOPS_PROVIDE(topk_kernel, CpuIsa::HOTOPS_ISA, run_softmax);
+HOTOPS_PROVIDE(ruled_topk_kernel, CpuIsa::HOTOPS_ISA, run_by_rule);
 HOTOPS_PROVIDE(sort_kernel, CpuIsa::HOTOPS_ISA, run_sort);
 
 }  // namespace

@@ -30,6 +30,7 @@ struct FewTokenArguments {
   View<2> weights;
   LocalIds expert_of;
   View<1> hidden_rows, y;
+  ExpertEpilogue epilogue;  // unless it is plain, the shared expert is not among the slots
 };
 
 template <class Shape>
@@ -37,6 +38,18 @@ struct FewTokenProblem : Shape, FewTokenArguments {
   // In `hidden_rows` and `y`. A negative k is the token's pass through the shared expert.
   HOTOPS_INLINE int64_t row_of(int64_t token, int k) const {
     return k < 0 ? this->tokens * this->topk + token : token * this->topk + k;
+  }
+
+  // What the experts' second biases add to a token's result.
+  template <class T>
+  HOTOPS_INLINE float weighted_bias(int64_t token, int64_t column) const {
+    float total = 0;
+    for (int k = 0; k < this->topk; ++k) {
+      const int expert = expert_of(token, k);
+      const float weight = weights.load(token, k);
+      if (expert >= 0) total += weight * epilogue.bias_of<T>(expert, column);
+    }
+    return total;
   }
 };
 

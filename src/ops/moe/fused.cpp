@@ -13,8 +13,22 @@ Kernel<PackedExpertsProblem<PackedExpertsShape>, SlabPolicy> packed_up_kernel("p
 Kernel<PackedExpertsProblem<PackedExpertsShape>, SlabPolicy> packed_down_kernel("packed_down");
 Kernel<PackedExpertsProblem<PackedTokenDownShape>, SlabPolicy> packed_token_down_kernel(
     "packed_token_down");
+Kernel<EpilogueProblem, RowPolicy> epilogue_kernel("expert_epilogue");
 
 namespace {
+
+Gating gating_of(const Experts& experts) {
+  if (experts.clamped) return {experts.clamped->alpha, 0, 1, experts.clamped->limit};
+  // (1 + tanh(y)) / 2 is sigmoid(2y).
+  constexpr float kGelu = 1.5957691216057308F;
+  return experts.activation == Activation::gelu_tanh ? Gating{kGelu, 0.044715F * kGelu} : Gating{};
+}
+
+ExpertEpilogue epilogue_of(const Experts& experts) {
+  const bool is_plain = experts.activation == Activation::silu && !experts.clamped &&
+                        !experts.w13_bias && !experts.w2_bias && !experts.interleaved;
+  return {is_plain, experts.interleaved, gating_of(experts), experts.w13_bias, experts.w2_bias};
+}
 
 struct Mixture {
   const Tensor& out;
@@ -23,6 +37,7 @@ struct Mixture {
   const Tensor& residual;
   Routing routing;
   TopkProblem router;  // if it has logits, the routing is yet to be computed
+  ExpertEpilogue epilogue = epilogue_of(experts);
 
   int64_t tokens() const { return x.size(0); }
   int64_t hidden() const { return x.size(1); }
@@ -38,6 +53,22 @@ struct Mixture {
   }
 };
 
+void check_epilogue(const Call& call, const Experts& experts, DType dtype) {
+  const Tensor& w13 = experts.w13;
+  call.optional("w13_bias", experts.w13_bias)
+      .dtype(dtype)
+      .shape({w13.size(0), w13.size(1)})
+      .dense();
+  call.optional("w2_bias", experts.w2_bias).dtype(dtype).shape({w13.size(0), w13.size(2)}).dense();
+  const bool is_gelu = experts.activation == Activation::gelu_tanh && !experts.clamped;
+  call.require(experts.activation == Activation::silu || is_gelu,
+               "activation needs to be silu, clamped or not, or gelu_tanh");
+  if (!experts.clamped) return;
+  const auto [alpha, limit] = *experts.clamped;
+  call.require(std::isfinite(alpha), "activation.alpha is ", alpha, ", needs a finite number");
+  call.require(limit > 0, "activation.limit is ", limit, ", needs a positive number");
+}
+
 void check(const Call& call, const Mixture& m) {
   const DType dtype = m.x.dtype;
   const Argument w13 = call.argument("w13", m.experts.w13).dtype_or_packed(dtype);
@@ -51,6 +82,7 @@ void check(const Call& call, const Mixture& m) {
       .dtype_or_packed(dtype)
       .shape({m.experts.w13.size(0), m.hidden(), rows / 2})
       .dense();
+  check_epilogue(call, m.experts, dtype);
   call.require(m.experts.start >= 0, "expert_start is ", m.experts.start, ", needs at least 0");
   call.optional("residual", m.residual).like(m.x).dense();
   call.argument("out", m.out).like(m.x).dense().writable({"residual"});
@@ -81,7 +113,7 @@ ExpertsShape shape_of(const Mixture& m) {
           m.router.experts,
           m.hidden(),
           m.width(),
-          shared.gate_proj && shared.gate_proj.size(0) == m.width(),
+          shared.gate_proj && shared.gate_proj.size(0) == m.width() && m.epilogue.is_plain,
           in_whole_packs(m.x, m.experts.w13, m.experts.w2, shared.gate_proj, shared.up_proj,
                          shared.down_proj)};
 }
@@ -111,6 +143,15 @@ void combine(Call& call, const Mixture& m, const Tensor& y, const Tensor& src_ds
   combine_kernel.run(call, problem);
 }
 
+// Gates `products` into `out` or, without them, adds the second bias to it.
+void run_epilogue(Call& call, const Mixture& m, const SortProblem& sort, const Tensor& out,
+                  const Tensor& products = {}) {
+  const bool aligned = in_whole_packs(out, products ? m.experts.w13_bias : m.experts.w2_bias);
+  const RowShape shape{out.dtype, out.size(0), out.size(1), aligned};
+  epilogue_kernel.run(call,
+                      {shape, out, products, sort.dst_src, sort.topk, sort.expert_of, m.epilogue});
+}
+
 void run_sorted(Call& call, const Mixture& m) {
   const TokenIndex index{call.scratch(DType::int32, {m.choices()}),
                          call.scratch(DType::int32, {m.choices()}),
@@ -120,8 +161,13 @@ void run_sorted(Call& call, const Mixture& m) {
   const SortProblem sort = sort_problem(index, m.routing.ids, m.experts.start);
   sort_kernel.run(call, sort);
   if (m.choices() * m.count() > 0) {
-    run_group_gemm(call, hidden, m.x, m.experts.w13, index.expert_sizes, sort.dst_src, sort.topk);
+    // The tiled products know only SwiGLU, which keeps their registers for the sums.
+    const Tensor up =
+        m.epilogue.is_plain ? hidden : call.scratch(m.x.dtype, {m.choices(), 2 * m.width()});
+    run_group_gemm(call, up, m.x, m.experts.w13, index.expert_sizes, sort.dst_src, sort.topk);
+    if (!m.epilogue.is_plain) run_epilogue(call, m, sort, hidden, up);
     run_group_gemm(call, y, hidden, m.experts.w2, index.expert_sizes);
+    if (m.experts.w2_bias) run_epilogue(call, m, sort, y);
   }
   combine(call, m, y, index.src_dst, run_shared_expert(call, m));
 }
@@ -129,19 +175,24 @@ void run_sorted(Call& call, const Mixture& m) {
 FewTokenArguments few_token_arguments(Call& call, const Mixture& m, const ExpertsShape& shape) {
   const SharedExpert& shared = m.experts.shared;
   const Tensor& w13 = m.experts.w13;
-  const Tensor up = is_packed(w13) ? Tensor{} : w13.slice(1, m.width(), m.width());
+  const auto half = [&](int index) {
+    if (is_packed(w13)) return Tensor{};
+    return m.experts.interleaved ? w13.split(1, m.width(), 2).select(2, index)
+                                 : w13.slice(1, index * m.width(), m.width());
+  };
   return {m.out,
           m.x,
           m.residual,
-          {w13, shared.gate_proj, m.count()},
-          {up, shared.up_proj, m.count()},
+          {half(0), shared.gate_proj, m.count()},
+          {half(1), shared.up_proj, m.count()},
           {m.experts.w2, shared.down_proj, m.count()},
           shared.logits,
           m.router,
           m.routing.weights,
           m.expert_of(),
           call.scratch(m.x.dtype, {m.tokens() * shape.slots(), m.width()}),
-          {}};
+          {},
+          m.epilogue};
 }
 
 // One of the two products with packed weights, without its arguments.
@@ -233,17 +284,21 @@ void fused_experts(Context& context, const Tensor& out, const Tensor& x, const R
 }
 
 void fused_moe(Context& context, const Tensor& out, const Tensor& x, const Tensor& router_logits,
-               const Experts& experts, int64_t topk, bool renormalize, const Tensor& residual) {
+               const Experts& experts, int64_t topk, bool renormalize, const Tensor& residual,
+               const RoutingRule& rule) {
   Call call("fused_moe", context, x.device);
   call.argument("x", x).floating().shape({kAnySize, kAnySize}).dense();
   call.argument("router_logits", router_logits).shape({x.size(0), kAnySize});
   check_logits(call, "router_logits", router_logits, topk);
+  check_rule(call, rule, router_logits.size(1), topk);
   const Routing routing{call.scratch(DType::float32, {x.size(0), topk}),
                         call.scratch(DType::int32, {x.size(0), topk})};
   check_ids(call, routing.ids);
+  const TopkProblem router = topk_problem(routing, router_logits, renormalize);
   const Mixture mixture{out,      x,       experts,
-                        residual, routing, topk_problem(routing, router_logits, renormalize)};
+                        residual, routing, is_default(rule) ? router : TopkProblem{}};
   check(call, mixture);
+  if (!is_default(rule) && x.elements() > 0) run_topk(call, router, rule);
   run(call, mixture);
 }
 

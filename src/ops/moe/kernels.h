@@ -6,6 +6,7 @@
 #include "hotops/moe.h"
 #include "ops/matmul/slab.h"
 #include "ops/moe/blas_policy.h"
+#include "ops/moe/epilogue.h"
 #include "ops/moe/routing_policy.h"
 
 namespace hotops {
@@ -16,6 +17,15 @@ struct TopkProblem : TopkShape {
   View<2> weights;  // float32
   View<2> ids;      // int32
   bool renormalize = true;
+};
+
+// Routing by any rule but the default, which the experts' own kernels can repeat for themselves.
+struct RuledTopkProblem : TopkProblem {
+  bool is_sigmoid = false;
+  View<1> selection_bias, expert_scales;  // each optional; any floating dtype
+  int groups = 1;
+  int topk_groups = 1;
+  float scale = 1;
 };
 
 // Ids as the experts of this rank see them.
@@ -55,6 +65,22 @@ struct BlasGroupsProblem : BlasGroupsShape {
   WeightView packed_weights;  // if `packed`
 };
 
+// Follows a grouped product that applied nothing itself. `rows` is the choices, and `width` that
+// of out. With `products`, out is their gated halves; without, it gets the second bias in place.
+struct EpilogueProblem : RowShape {
+  View<1> out, products;  // then dense
+  const int32_t* dst_src = nullptr;
+  int topk = 1;
+  LocalIds expert_of;
+  ExpertEpilogue epilogue;
+
+  // -1 for a row that no choice has.
+  HOTOPS_INLINE int expert_of_row(int64_t row) const {
+    const int choice = dst_src[row];
+    return choice < 0 ? -1 : expert_of(choice / topk, choice % topk);
+  }
+};
+
 // out = residual + sigmoid(shared_logits) * shared + scale * sum of weights * y, in the order of k.
 struct CombineProblem : CombineShape {
   View<1> out, y;  // then dense
@@ -67,6 +93,8 @@ struct CombineProblem : CombineShape {
 };
 
 extern Kernel<TopkProblem, TopkPolicy> topk_kernel;
+extern Kernel<RuledTopkProblem, TopkPolicy> ruled_topk_kernel;
+extern Kernel<EpilogueProblem, RowPolicy> epilogue_kernel;
 extern Kernel<SortProblem, SortPolicy> sort_kernel;
 extern Kernel<GroupGemmProblem, GroupGemmPolicy> group_gemm_kernel;
 extern Kernel<BlasGroupsProblem, BlasGroupsPolicy> blas_groups_kernel;
@@ -77,11 +105,15 @@ TopkProblem topk_problem(const Routing& out, const Tensor& logits, bool renormal
 SortProblem sort_problem(const TokenIndex& out, const Tensor& ids, int64_t expert_start);
 CombineProblem combine_problem(const Tensor& out, const Tensor& y, const Tensor& weights);
 
+bool is_default(const RoutingRule& rule);
+void run_topk(Call& call, const TopkProblem& problem, const RoutingRule& rule);
+
 // Takes plain or packed weights, and is gated if they have twice as many rows as out has columns.
 void run_group_gemm(Call& call, const Tensor& out, const Tensor& x, const Tensor& weights,
                     const Tensor& expert_sizes, const int32_t* gather = nullptr, int topk = 1);
 
 void check_logits(const Call& call, const char* name, const Tensor& logits, int64_t topk);
+void check_rule(const Call& call, const RoutingRule& rule, int64_t experts, int64_t topk);
 void check_expert_count(const Call& call, const char* name, int64_t experts);
 void check_ids(const Call& call, const Tensor& topk_ids);
 

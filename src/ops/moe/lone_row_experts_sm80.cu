@@ -23,7 +23,7 @@ HOTOPS_DEVICE uint32_t* router_words(const LoneRowLaunch& plan, int rows) {
 
 // A block takes a tile of one choice, and the first half of its bands are gates. The shared expert
 // needs no routing, so its blocks keep the memory busy meanwhile.
-template <class T, Encoding Kind>
+template <class T, Encoding Kind, bool Plain>
 __global__ void __launch_bounds__(LoneRowTile::kMostThreads, 1)
     lone_row_up(const __grid_constant__ LoneRowLaunch plan, Divisor tiles, Divisor slots,
                 int tile_slabs, const __grid_constant__ UpProblem p) {
@@ -48,8 +48,12 @@ __global__ void __launch_bounds__(LoneRowTile::kMostThreads, 1)
   const int first_column = tile * tile_slabs * kSlabRows;
   const int band_column = first_column + (plan.band() - (is_up ? tile_slabs : 0)) * kSlabRows;
   const WeightView& view = k < 0 ? p.shared_views[is_up ? 1 : 0] : p.routed_view;
-  const auto row = static_cast<uint32_t>(band_column + (is_up && k >= 0 ? p.width : 0));
-  LoneRowSlab<Kind> slab(plan, band_column < p.width ? view.slab(expert, row) : nullptr);
+  // Where gate and up rows alternate, the bands simply follow each other.
+  const bool alternate = !Plain && p.epilogue.interleaved;
+  const auto row = static_cast<uint32_t>(alternate ? 2 * first_column + plan.band() * kSlabRows
+                                                   : band_column + (is_up && k >= 0 ? p.width : 0));
+  const bool has_rows = alternate ? row < 2 * p.width : band_column < p.width;
+  LoneRowSlab<Kind> slab(plan, has_rows ? view.slab(expert, row) : nullptr);
   if (k < 0) {
     await_previous_kernel();
     first_pack = StagedRow::pack_of(input, plan.depth, 8 * thread_index());
@@ -62,16 +66,19 @@ __global__ void __launch_bounds__(LoneRowTile::kMostThreads, 1)
 
   const int column = first_column + thread_index();
   if (thread_index() >= tile_slabs * kSlabRows || column >= p.width) return;
-  const auto total = [&](int first_band) {
-    return plan.total_of_band(first_band + thread_index() / kSlabRows, thread_index() % kSlabRows);
+  const auto total = [&](int half) {
+    const int place = alternate ? 2 * thread_index() + half : thread_index();
+    return plan.total_of_band((alternate ? 0 : half * tile_slabs) + place / kSlabRows,
+                              place % kSlabRows);
   };
   p.hidden_rows.at<T>(p.row_of(token, k))[column] =
-      from_float<T>(silu(total(0)) * total(tile_slabs));
+      from_float<T>(Plain ? silu(total(0)) * total(1)
+                          : p.epilogue.gated<T>(expert, column, p.width, total(0), total(1)));
 }
 
 // A block takes 16 columns of a token's result, with a band for each of its experts. The logits are
 // older than the up kernel, so the weights need not wait for it.
-template <class T, Encoding Kind>
+template <class T, Encoding Kind, bool Biased>
 __global__ void __launch_bounds__(LoneRowTile::kMostThreads, 1)
     lone_row_down(const __grid_constant__ LoneRowLaunch plan, Divisor tiles,
                   const __grid_constant__ DownProblem p) {
@@ -89,6 +96,7 @@ __global__ void __launch_bounds__(LoneRowTile::kMostThreads, 1)
   const float given = k >= 0            ? p.weights.load(token, k)
                       : p.shared_logits ? p.shared_logits.load(token)
                                         : kInfinity;
+  const float bias = Biased && stores ? p.weighted_bias<T>(token, column) : 0;
   const StagedRow x = staged_row(plan, plan.band());
   const int band_threads = kGroupLanes << plan.split_shift;
   if (expert >= 0) {
@@ -102,7 +110,7 @@ __global__ void __launch_bounds__(LoneRowTile::kMostThreads, 1)
   block_barrier();
   if (!stores) return;
   const float total = total_of_groups(0, group_count(), thread_index());
-  p.out.at<T>(token)[column] = from_float<T>(total + to_float(residual));
+  p.out.at<T>(token)[column] = from_float<T>((Biased ? total + bias : total) + to_float(residual));
 }
 
 }  // namespace
@@ -113,9 +121,11 @@ void run_lone_rows(Call& call, const UpProblem& p, const SlabPolicy& policy) {
   const int64_t blocks = p.tokens * p.slots() * tiles;
   const LoneRowLaunch plan(p.needs, policy, blocks);
   with_lone_row_types(p.dtype, plan.format.encoding, [&](auto element, auto kind) {
-    launch(call, lone_row_up<decltype(element), decltype(kind)::value>,
-           publishing_blocks(p.routing) + blocks, policy, plan, Divisor(tiles), Divisor(p.slots()),
-           tile_slabs, p);
+    using T = decltype(element);
+    constexpr Encoding kKind = decltype(kind)::value;
+    auto* kernel = p.epilogue.is_plain ? lone_row_up<T, kKind, true> : lone_row_up<T, kKind, false>;
+    launch(call, kernel, publishing_blocks(p.routing) + blocks, policy, plan, Divisor(tiles),
+           Divisor(p.slots()), tile_slabs, p);
   });
 }
 
@@ -123,8 +133,11 @@ void run_lone_rows(Call& call, const DownProblem& p, const SlabPolicy& policy) {
   const int64_t tiles = ceil_div(p.hidden, kSlabRows);
   const LoneRowLaunch plan(p.needs, policy, p.tokens * tiles);
   with_lone_row_types(p.dtype, plan.format.encoding, [&](auto element, auto kind) {
-    launch(call, lone_row_down<decltype(element), decltype(kind)::value>, p.tokens * tiles, policy,
-           plan, Divisor(tiles), p);
+    using T = decltype(element);
+    constexpr Encoding kKind = decltype(kind)::value;
+    auto* kernel =
+        p.epilogue.down_bias ? lone_row_down<T, kKind, true> : lone_row_down<T, kKind, false>;
+    launch(call, kernel, p.tokens * tiles, policy, plan, Divisor(tiles), p);
   });
 }
 

@@ -29,8 +29,9 @@ HOTOPS_DEVICE int take_choice(const Problem& p, const Units& units, int choice, 
   return p.expert_of.local(routed_id(p.routing, router_words(p), k));
 }
 
-// As expert_product in by_expert_sm80.cu. In the up product, the first half of the bands are gates.
-template <class Tile>
+// As expert_product in by_expert_sm80.cu. In the up product, the first half of the bands are gates,
+// unless gate and up rows alternate.
+template <class Tile, bool Plain>
 __global__ void __launch_bounds__(Tile::kMostThreads, 1)
     multiply_expert(const __grid_constant__ Problem p, Units units, Divisor tile_columns,
                     const __grid_constant__ SlabLaunch plan) {
@@ -57,9 +58,15 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 1)
     return;
   }
   const auto [half, offset] = tile_columns.split(tile.band() * Tile::kBandRows);
-  tile.aim_at_weights(shared ? p.shared_views[half] : p.routed_view, expert,
-                      first_column + offset + (shared ? 0 : half * static_cast<int>(p.width)),
-                      columns - offset);
+  const bool alternate = !Plain && p.is_up && p.epilogue.interleaved;
+  if (alternate) {
+    const int row = tile.band() * Tile::kBandRows;
+    tile.aim_at_weights(p.routed_view, expert, 2 * first_column + row, 2 * columns - row);
+  } else {
+    tile.aim_at_weights(shared ? p.shared_views[half] : p.routed_view, expert,
+                        first_column + offset + (shared ? 0 : half * static_cast<int>(p.width)),
+                        columns - offset);
+  }
 
   const int pass_tokens = plan.token_rows;
   const int first_token = block.quotient * pass_tokens;  // of the shared expert
@@ -93,8 +100,15 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 1)
     for (int i = thread_index(); i < tokens * tile_columns.value(); i += thread_count()) {
       const auto [member, column] = tile_columns.split(i);
       if (column >= columns) continue;
-      float y = tile.sum(column, member);
-      if (p.is_up) y = silu(y) * tile.sum(column + tile_columns.value(), member);
+      float y = tile.sum(alternate ? 2 * column : column, member);
+      if (p.is_up) {
+        const float up =
+            tile.sum(alternate ? 2 * column + 1 : column + tile_columns.value(), member);
+        y = Plain ? silu(y) * up
+                  : p.epilogue.gated<T>(expert, first_column + column, p.width, y, up);
+      } else if (!Plain) {
+        y += p.epilogue.bias_of<T>(expert, first_column + column);
+      }
       (p.is_up ? p.hidden_rows : p.y).at<T>(row_of(member))[first_column + column] =
           from_float<T>(y);
     }
@@ -103,7 +117,7 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 1)
 
 // A few columns of one token's result: a band of each of its experts, their weighted sum and the
 // residual. The logits are older than the up kernel, so the weights need not wait for it.
-template <class Tile>
+template <class Tile, bool Biased>
 __global__ void __launch_bounds__(Tile::kMostThreads, 1)
     multiply_token_down(const __grid_constant__ TokenProblem p, Divisor tiles,
                         const __grid_constant__ SlabLaunch plan) {
@@ -140,11 +154,12 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 1)
                       : p.shared_logits ? sigmoid(p.shared_logits.load(token))
                                         : 1;
   commit_copies();
+  const float bias = Biased && stores ? p.weighted_bias<T>(token, column) : 0;
   await_copies<0>();
   tile.multiply(share, /*own_token=*/true);
   if (!stores) return;
-  p.out.at<T>(token)[column] =
-      from_float<T>(tile.sum(thread_index(), 0, p.slots()) + to_float(residual));
+  const float sum = tile.sum(thread_index(), 0, p.slots());
+  p.out.at<T>(token)[column] = from_float<T>((Biased ? sum + bias : sum) + to_float(residual));
 }
 
 void run(Call& call, const Problem& p, const SlabPolicy& policy) {
@@ -156,8 +171,9 @@ void run(Call& call, const Problem& p, const SlabPolicy& policy) {
   const int64_t blocks = units.blocks(p.experts);
   const SlabLaunch plan(p.needs, policy);
   with_slab_tile<0, kManyTokensTile + 1>(p.dtype, policy.tile, [&](auto* tile) {
-    launch(call, multiply_expert<std::remove_pointer_t<decltype(tile)>>, blocks, policy, p, units,
-           Divisor(tile_columns), plan);
+    using Tile = std::remove_pointer_t<decltype(tile)>;
+    auto* kernel = p.epilogue.is_plain ? multiply_expert<Tile, true> : multiply_expert<Tile, false>;
+    launch(call, kernel, blocks, policy, p, units, Divisor(tile_columns), plan);
   });
 }
 
@@ -166,8 +182,10 @@ void run_token_down(Call& call, const TokenProblem& p, const SlabPolicy& policy)
   const int64_t tiles = ceil_div(p.hidden, kSlabTiles[kOneSlabTile].band_rows());
   const SlabLaunch plan(p.needs, policy);
   with_slab_tile<kOneSlabTile, kOneSlabTile + 1>(p.dtype, policy.tile, [&](auto* tile) {
-    launch(call, multiply_token_down<std::remove_pointer_t<decltype(tile)>>, p.tokens * tiles,
-           policy, p, Divisor(tiles), plan);
+    using Tile = std::remove_pointer_t<decltype(tile)>;
+    auto* kernel =
+        p.epilogue.down_bias ? multiply_token_down<Tile, true> : multiply_token_down<Tile, false>;
+    launch(call, kernel, p.tokens * tiles, policy, p, Divisor(tiles), plan);
   });
 }
 

@@ -6,6 +6,7 @@
 namespace hotops {
 
 constexpr int kMaxExperts = 2048;
+constexpr int kMaxExpertGroups = 32;
 
 struct TopkShape {
   int64_t tokens = 0;

@@ -8,6 +8,7 @@
 namespace hotops {
 
 Kernel<TopkProblem, TopkPolicy> topk_kernel("topk");
+Kernel<RuledTopkProblem, TopkPolicy> ruled_topk_kernel("ruled_topk");
 Kernel<SortProblem, SortPolicy> sort_kernel("sort");
 Kernel<GroupGemmProblem, GroupGemmPolicy> group_gemm_kernel("group_gemm");
 Kernel<BlasGroupsProblem, BlasGroupsPolicy> blas_groups_kernel("blas_groups");
@@ -43,6 +44,17 @@ TopkProblem topk_problem(const Routing& out, const Tensor& logits, bool renormal
   const TopkShape shape{logits.size(0), static_cast<int>(logits.size(1)),
                         static_cast<int>(out.ids.size(1))};
   return {shape, logits, out.weights, out.ids, renormalize};
+}
+
+bool is_default(const RoutingRule& rule) {
+  return rule.scoring == Scoring::softmax && rule.scale == 1 && !rule.expert_scales;
+}
+
+void run_topk(Call& call, const TopkProblem& problem, const RoutingRule& rule) {
+  if (is_default(rule)) return topk_kernel.run(call, problem);
+  ruled_topk_kernel.run(
+      call, {problem, rule.scoring == Scoring::sigmoid, rule.selection_bias, rule.expert_scales,
+             static_cast<int>(rule.groups), static_cast<int>(rule.topk_groups), rule.scale});
 }
 
 SortProblem sort_problem(const TokenIndex& out, const Tensor& ids, int64_t expert_start) {
@@ -98,21 +110,39 @@ void check_logits(const Call& call, const char* name, const Tensor& logits, int6
                logits.size(1));
 }
 
+void check_rule(const Call& call, const RoutingRule& rule, int64_t experts, int64_t topk) {
+  call.optional("routing.selection_bias", rule.selection_bias).floating().shape({experts});
+  call.optional("routing.expert_scales", rule.expert_scales).floating().shape({experts});
+  call.require(std::isfinite(rule.scale), "routing.scale is ", rule.scale,
+               ", needs a finite number");
+  const int64_t groups = rule.groups;
+  call.require(rule.scoring == Scoring::sigmoid || (groups == 1 && !rule.selection_bias),
+               "routing.scoring is softmax, needs sigmoid for a selection_bias or groups");
+  const bool divides =
+      groups > 1 && groups <= kMaxExpertGroups && experts % groups == 0 && experts > groups;
+  call.require(groups == 1 || divides, "routing.groups is ", groups, ", needs 1 to ",
+               kMaxExpertGroups, " that divide the ", experts, " experts into 2 or more each");
+  const int64_t least = ceil_div(topk, experts / groups);
+  call.require(rule.topk_groups >= least && rule.topk_groups <= groups, "routing.topk_groups is ",
+               rule.topk_groups, ", needs ", least, " to ", groups);
+}
+
 void check_ids(const Call& call, const Tensor& topk_ids) {
   const Argument ids = call.argument("topk_ids", topk_ids).integer().shape({kAnySize, kAnySize});
   if (topk_ids.elements() > INT32_MAX) ids.refuse(text(topk_ids.elements(), " ids"), "under 2^31");
 }
 
 void topk_softmax(Context& context, const Routing& out, const Tensor& logits, int64_t topk,
-                  bool renormalize) {
+                  bool renormalize, const RoutingRule& rule) {
   Call call("topk_softmax", context, logits.device);
   check_logits(call, "logits", logits, topk);
+  check_rule(call, rule, logits.size(1), topk);
   call.argument("weights", out.weights)
       .dtype(DType::float32)
       .shape({logits.size(0), topk})
       .writable();
   call.argument("ids", out.ids).dtype(DType::int32).shape({logits.size(0), topk}).writable();
-  if (logits.size(0) > 0) topk_kernel.run(call, topk_problem(out, logits, renormalize));
+  if (logits.size(0) > 0) run_topk(call, topk_problem(out, logits, renormalize), rule);
 }
 
 void moe_compute_token_index(Context& context, const TokenIndex& out, const Tensor& topk_ids,

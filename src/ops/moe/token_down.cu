@@ -9,7 +9,7 @@ namespace {
 using Problem = FewTokenProblem<TokenDownShape>;
 constexpr int kRows = kTokenDownRows;
 
-template <class P>
+template <class P, bool Biased>
 __global__ void __launch_bounds__(ProductPolicy::kMaxThreads, 2)
     token_down(Problem p, unsigned tiles, unsigned early_blocks) {
   using T = typename P::Element;
@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(ProductPolicy::kMaxThreads, 2)
   }
   block_barrier();
   if (!stores) return;
-  float total = 0;
+  float total = Biased ? p.weighted_bias<T>(token, first_row + thread_index()) : 0;
   for (int group = 0; group < group_count(); ++group)
     total += partial[group * kRows + thread_index()];
   p.out.at<T>(token)[first_row + thread_index()] = from_float<T>(total + to_float(residual));
@@ -90,8 +90,10 @@ void run(Call& call, const Problem& problem, const ProductPolicy& policy) {
   const unsigned early_blocks =
       hardware.dependent_launch ? hardware.sms * resident_blocks(policy, hardware) : 0;
   with_pack(problem.dtype, policy.pack, [&](auto pack) {
-    launch(call, token_down<decltype(pack)>, problem.tokens * tiles, policy, problem,
-           static_cast<unsigned>(tiles), early_blocks);
+    using P = decltype(pack);
+    auto* kernel = problem.epilogue.down_bias ? token_down<P, true> : token_down<P, false>;
+    launch(call, kernel, problem.tokens * tiles, policy, problem, static_cast<unsigned>(tiles),
+           early_blocks);
   });
 }
 

@@ -11,7 +11,7 @@ namespace {
 
 using Problem = FewTokenProblem<TokenUpShape>;
 
-template <class P>
+template <class P, bool Plain>
 __global__ void __launch_bounds__(ProductPolicy::kMaxThreads, 2)
     token_up(Problem p, int group_pairs, unsigned tiles, int prefetched_rows) {
   using T = typename P::Element;
@@ -43,7 +43,9 @@ __global__ void __launch_bounds__(ProductPolicy::kMaxThreads, 2)
       slice.load(gate, up, column, depth);
       slice.accumulate(sums, x, column, depth);
     }
-    const float value = silu(lane_sum(sums[0])) * lane_sum(sums[1]);
+    const float value =
+        Plain ? silu(lane_sum(sums[0])) * lane_sum(sums[1])
+              : p.epilogue.gated<T>(expert, pair, p.width, lane_sum(sums[0]), lane_sum(sums[1]));
     if (lane_index() == 0) hidden[pair] = from_float<T>(value);
   }
 
@@ -60,8 +62,10 @@ void run(Call& call, const Problem& problem, const ProductPolicy& policy) {
       int64_t{policy.prefetch_kib} * 1024 / (experts * problem.width * size_of(problem.dtype));
   const int prefetched_rows = policy.pack > 1 ? static_cast<int>(lesser(rows, problem.hidden)) : 0;
   with_pack(problem.dtype, policy.pack, [&](auto pack) {
-    launch(call, token_up<decltype(pack)>, publishing_blocks(problem.routing) + experts * tiles,
-           policy, problem, policy.group_pairs, static_cast<unsigned>(tiles), prefetched_rows);
+    using P = decltype(pack);
+    auto* kernel = problem.epilogue.is_plain ? token_up<P, true> : token_up<P, false>;
+    launch(call, kernel, publishing_blocks(problem.routing) + experts * tiles, policy, problem,
+           policy.group_pairs, static_cast<unsigned>(tiles), prefetched_rows);
   });
 }
 
