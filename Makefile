@@ -115,7 +115,7 @@ build/llama.cpp/ready: tests/loading/install_llama_cpp.sh | $(VENV)/.dependencie
 	$< $(BIN)/python $(@D)
 	touch $@
 
-build/llama.cpp/samples/ready: tests/loading/gguf_samples.py tests/tiny_models.py build/llama.cpp/ready | $(INSTALLED)
+build/llama.cpp/samples/ready: tests/loading/gguf_samples.py tests/loading/written_samples.py tests/tiny_models.py build/llama.cpp/ready | $(INSTALLED)
 	$(MAKE_SAMPLES)
 
 # The AVX-512 kernels double the time that this takes; AVX512=OFF leaves them out.

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 import hotops
+from hotops._models.published import config_for
 
 VOCABULARY = 131
 PAD = 0
@@ -39,6 +40,53 @@ _HYBRID = dict(
     linear_key_head_dim=16,
     linear_value_head_dim=24,
     rope_parameters=dict(_HALF_ROPE, mrope_section=[2, 2, 2]),
+)
+_SIGMOID = dict(
+    n_routed_experts=12,
+    num_experts_per_tok=3,
+    moe_intermediate_size=44,
+    n_group=4,
+    topk_group=2,
+    routed_scaling_factor=1.7,
+    first_k_dense_replace=1,
+    n_shared_experts=2,
+)
+_LATENT = dict(
+    _SIGMOID,
+    num_key_value_heads=6,
+    head_dim=8,
+    qk_rope_head_dim=8,
+    qk_nope_head_dim=20,
+    v_head_dim=12,
+    kv_lora_rank=26,
+    q_lora_rank=34,
+    attention_bias=True,
+    rope_parameters=dict(_YARN, mscale=0.7, mscale_all_dim=1.3),
+    scoring_func="sigmoid",
+    topk_method="noaux_tc",  # as vLLM reads them
+)
+_GEMMA4 = dict(
+    num_hidden_layers=4,
+    sliding_window=5,
+    layer_types=2 * _HALF_SLIDING["layer_types"],
+    num_kv_shared_layers=2,
+    use_double_wide_mlp=True,
+    global_head_dim=48,
+    attention_k_eq_v=True,
+    num_global_key_value_heads=1,
+    attention_bias=True,
+    vocab_size_per_layer_input=VOCABULARY,
+    hidden_size_per_layer_input=10,
+    enable_moe_block=True,
+    num_experts=5,
+    top_k_experts=2,
+    moe_intermediate_size=44,
+    final_logit_softcapping=3.0,
+    use_bidirectional_attention="vision",
+    rope_parameters=dict(
+        full_attention=dict(_HALF_ROPE, rope_type="proportional"),
+        sliding_attention=dict(rope_type="default", rope_theta=50.0),
+    ),
 )
 
 FAMILIES = {
@@ -80,6 +128,27 @@ FAMILIES = {
         ),
     ),
     "smollm3": dict(_HALF_SLIDING, use_sliding_window=True, no_rope_layer_interval=2),
+    "gemma4_text": _GEMMA4,
+    "gpt_oss": dict(
+        _HALF_SLIDING,
+        num_local_experts=5,
+        num_experts_per_tok=2,
+        swiglu_alpha=1.3,
+        swiglu_limit=0.9,
+        rope_parameters=dict(_YARN, beta_fast=16.0, beta_slow=0.5, truncate=False),
+    ),
+    "glm4_moe": dict(
+        _SIGMOID,
+        rope_parameters=_HALF_ROPE,
+        attention_bias=True,
+        use_qk_norm=True,
+        norm_topk_prob=False,
+    ),
+    "glm4_moe_lite": dict(
+        _LATENT, v_head_dim=28, n_group=1, topk_group=1, n_shared_experts=1, rope_interleave=False
+    ),
+    "deepseek_v3": _LATENT,
+    "kimi_k2": dict(_LATENT, q_lora_rank=None, attention_bias=False, norm_topk_prob=False),
 }
 _THREE_AXES = dict(rope_type="default", rope_theta=100.0, mrope_section=[4, 4, 4])
 _QWEN3_VL = dict(rope_parameters=dict(_THREE_AXES, mrope_interleaved=True), attention_bias=True)
@@ -91,6 +160,8 @@ VISION_FAMILIES = {
     "qwen3_vl_text": _QWEN3_VL,
     "qwen3_vl_moe_text": dict(_QWEN3_VL, **_EXPERTS, mlp_only_layers=[0]),
 }
+# No other attention applies a soft cap, or sinks.
+ONLY_EAGER = ("gemma2", "gpt_oss")
 # One of each kind of cache: full, sliding beside full, and recurrent beside full.
 CACHE_KINDS = ["llama", "gemma3_text", "qwen3_5_moe_text"]
 
@@ -100,7 +171,7 @@ def text_options(family, **changes):
 
 
 def text_config(family, **changes):
-    return transformers.AutoConfig.for_model(family, **text_options(family, **changes))
+    return config_for(family, **text_options(family, **changes))
 
 
 def randomised(model):
@@ -111,14 +182,16 @@ def randomised(model):
             if weight.ndim > 1:
                 weight.copy_(noise * weight.shape[-1] ** -0.5)
             else:
-                is_one = "norm" in name and bool((weight == 1).all())
+                is_one = ("norm" in name or "scale" in name) and bool((weight == 1).all())
                 weight.copy_(noise * 0.3 + is_one)
+        for name, buffer in model.named_buffers():
+            if name.endswith(("e_score_correction_bias", "layer_scalar")):
+                buffer.add_(torch.randn(buffer.shape, generator=generator) * 0.2)
     return model.eval()
 
 
 def build(family, device="cpu", **changes):
-    # Only eager attention applies Gemma 2's soft cap.
-    attention = "eager" if family == "gemma2" else "sdpa"
+    attention = "eager" if family in ONLY_EAGER else "sdpa"
     config = text_config(family, **changes)
     # Grouped experts refuse these sizes.
     model = transformers.AutoModelForCausalLM.from_config(

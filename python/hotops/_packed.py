@@ -151,19 +151,30 @@ class PackedWeight(Tensor):
 
     It has the shape and dtype of the weight that it stands for, and `nbytes` is its real size. It
     can be moved, cloned and indexed by expert, and torch's `linear` and `embedding` take it.
+    `x @ weight.mT` works too.
     """
 
     _bytes: Tensor
     _format: Format
 
     def __new__(cls, packed: Tensor, format: Format, dtype: torch.dtype) -> "PackedWeight":
-        shape = (*packed.shape[:-1], format.rows, format.depth)
+        shape = (*packed.shape[:-1], *cls._axes(format))
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=packed.device)
         self._bytes, self._format = packed, format
         return self
 
     def __init__(self, packed: Tensor, format: Format, dtype: torch.dtype) -> None:
         pass
+
+    @staticmethod
+    def _axes(format: Format) -> tuple[int, int]:
+        return format.rows, format.depth
+
+    @property
+    def mT(self) -> "PackedWeight":  # type: ignore[override]  # noqa: N802
+        cls = TransposedWeight if type(self) is PackedWeight else PackedWeight
+        with torch.inference_mode(self.is_inference()):
+            return cls(self._bytes, self._format, self.dtype)
 
     @property
     def encoding(self) -> str:
@@ -209,7 +220,7 @@ class PackedWeight(Tensor):
         raise TypeError("hotops' packed weights cannot be saved; keep the checkpoint instead")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackedWeight":
-        copy = PackedWeight(self._bytes.clone(), self._format, self.dtype)
+        copy = type(self)(self._bytes.clone(), self._format, self.dtype)
         vars(copy).update(vars(self), _bytes=copy._bytes)  # it may be marked as a parameter
         return copy
 
@@ -217,9 +228,11 @@ class PackedWeight(Tensor):
     def __tensor_flatten__(self) -> tuple[list[str], object]:
         return ["_bytes"], (self._format, self.dtype)
 
-    @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Tensor], rest: Any, *_: object) -> "PackedWeight":
-        return PackedWeight(inner["_bytes"], *rest)
+    @classmethod
+    def __tensor_unflatten__(
+        cls, inner: dict[str, Tensor], rest: Any, *_: object
+    ) -> "PackedWeight":
+        return cls(inner["_bytes"], *rest)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -227,9 +240,16 @@ class PackedWeight(Tensor):
         if getattr(func, "namespace", None) == "hotops" and _takes_weights(func):
             formats: list[int] = []
             return func(*_unwrapped(args, formats), formats=formats, **kwargs)
-        if func is functional.linear:
+        if cls is TransposedWeight:
+            if (
+                func in (torch.matmul, Tensor.matmul, Tensor.__matmul__)
+                and args[1].ndim == 2
+                and isinstance(args[1], cls)
+            ):
+                return _linear(args[0], args[1].mT)
+        elif func is functional.linear:
             return _linear(*args, **kwargs)
-        if func is functional.embedding:
+        elif func is functional.embedding:
             return _embedding(*args, **kwargs)
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
@@ -242,21 +262,37 @@ class PackedWeight(Tensor):
         if op is _aten.select.int and args[1] == 0 and self.ndim == 3:
             return self._view(self._bytes[args[2]], self._format)
         splits_rows = op is _aten.split.Tensor and self.ndim == 2 and args[2:] in ((), (0,))
-        if splits_rows and args[1] % SLAB_ROWS == 0 and len(self) % args[1] == 0:
+        if (
+            splits_rows
+            and cls is PackedWeight
+            and args[1] % SLAB_ROWS == 0
+            and len(self) % args[1] == 0
+        ):
             part = self._format._replace(rows=args[1])
             return [self._view(packed, part) for packed in self._bytes.split(part.nbytes)]
         if op in (_aten.clone.default, _aten._to_copy.default):
             dtype, device = kwargs.get("dtype") or self.dtype, kwargs.get("device") or self.device
             if dtype.is_floating_point:
                 packed = self._bytes.to(device, copy=op is _aten.clone.default)
-                return PackedWeight(packed, self._format, dtype)
+                return cls(packed, self._format, dtype)
         if op.overloadpacket in (_aten.to, _aten.chunk):  # Inference mode does not decompose them.
             return op.decompose(*args, **kwargs)
         raise NotImplementedError(f"{op} takes no packed weight; call its dequantize() first")
 
     def _view(self, packed: Tensor, format: Format) -> "PackedWeight":
         with torch.inference_mode(self.is_inference()):  # A view must be of its base's kind.
-            return PackedWeight(packed, format, self.dtype)
+            return type(self)(packed, format, self.dtype)
+
+
+class TransposedWeight(PackedWeight):
+    """The `mT` of a packed weight, for modules that hold their matrices as `[in, out]`."""
+
+    @staticmethod
+    def _axes(format: Format) -> tuple[int, int]:
+        return format.depth, format.rows
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        return self.mT.dequantize(dtype).mT
 
 
 def stored_bytes(weight: Tensor) -> int:
@@ -272,6 +308,8 @@ def _unwrapped(values: Sequence[Any], formats: list[int]) -> list[Any]:
     """Replaces each packed weight by its bytes, and appends its format."""
     unwrapped = []
     for value in values:
+        if isinstance(value, TransposedWeight):
+            raise ValueError("a packed weight is transposed; the ops take its mT")
         if isinstance(value, PackedWeight):
             formats += value._format
             value = value._bytes

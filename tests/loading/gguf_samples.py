@@ -14,6 +14,7 @@ import torch
 import transformers
 
 import tiny_models
+from loading import written_samples
 
 LLAMA_CPP = Path(__file__).parents[2] / "build/llama.cpp"
 SAMPLES = LLAMA_CPP / "samples"
@@ -49,6 +50,7 @@ _GEMMA = dict(
         sliding_attention=dict(rope_type="default", rope_theta=50.0),
     ),
 )
+_GPT_OSS = written_samples.GPT_OSS | _SIZES | dict(rope_parameters=_YARN | dict(truncate=False))
 
 
 def _llama3(trained_length):
@@ -69,6 +71,7 @@ MODELS = {
     "qwen3_5_moe": ("qwen3_5_moe_text", _HYBRID | _WIDE_EXPERTS, ["--no-mtp"]),
     "qwen3_5_moe-fused": ("qwen3_5_moe_text", _HYBRID, ["--no-mtp", "--fuse-gate-up-exps"]),
     "gemma3": ("gemma3_text", _GEMMA, []),
+    "gpt_oss": ("gpt_oss", _GPT_OSS, []),
 }
 
 
@@ -114,6 +117,9 @@ def make_samples():
                 tiny_models.build(family, **_SIZES | changes).save_pretrained(SAMPLES / name)
             byte_tokenizer().save_pretrained(SAMPLES / name)
             convert(SAMPLES / name, path_of(name, "F32"), "--outtype", "f32", *flags)
+        written_samples.mxfp4_gpt_oss(SAMPLES / "gpt_oss-mxfp4", **_GPT_OSS)
+        byte_tokenizer().save_pretrained(SAMPLES / "gpt_oss-mxfp4")
+        convert(SAMPLES / "gpt_oss-mxfp4", path_of("gpt_oss", "MXFP4"), "--outtype", "f32")
 
 
 if __name__ == "__main__":

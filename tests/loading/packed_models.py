@@ -6,7 +6,9 @@ _EXPERT_KERNELS = {"packed_product", "packed_up", "packed_down", "packed_token_d
 
 
 def assert_packed_kernels_ran(launches, weights):
-    assert "packed_product" in {x.kernel for x in launches if "linear" in x.op}
+    assert weights
+    if any(weight.ndim == 2 for weight in weights):
+        assert "packed_product" in {x.kernel for x in launches if "linear" in x.op}
     if any(weight.ndim == 3 for weight in weights):
         assert _EXPERT_KERNELS & {x.kernel for x in launches if x.op == "fused_moe"}
 

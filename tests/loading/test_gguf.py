@@ -82,6 +82,15 @@ def test_a_converted_model_is_the_original(name):
     tiny_models.assert_close(logits_of(model, TOKENS), logits_of(original, TOKENS))
 
 
+@needs_samples
+def test_gpt_oss_keeps_its_mxfp4_experts():
+    options = dict(dtype=float32, int8_activations=False)
+    original = hotops.from_pretrained(SAMPLES / "gpt_oss-mxfp4", **options)
+    model = hotops.from_pretrained(path_of("gpt_oss", "MXFP4"), **options)
+    assert model.model.layers[0].mlp.experts.gate_up_proj.encoding == "e2m1"
+    tiny_models.assert_close(logits_of(model, TOKENS), logits_of(original, TOKENS))
+
+
 FILES = [
     *((name, "Q4_K_M") for name in MODELS),
     *(("llama", kind) for kind in ("Q4_0", "Q4_1", "Q5_K_M", "Q6_K", "Q8_0")),
@@ -106,7 +115,9 @@ def test_a_quantised_file_is_what_llama_cpp_takes_it_for(tmp_path, device, name,
 
 @needs_samples
 @pytest.mark.parametrize("kind", ["Q4_K_M", "Q8_0"])
-@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3_moe", "qwen3_5_moe", "gemma3"])
+@pytest.mark.parametrize(
+    "name", ["llama", "qwen2", "qwen3_moe", "qwen3_5_moe", "gemma3", "gpt_oss"]
+)
 def test_it_strays_no_further_than_llama_cpp(tmp_path, name, kind):
     """By the median, since a token that goes to another expert would decide the mean."""
     path = quantised(tmp_path, name, kind)

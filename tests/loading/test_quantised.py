@@ -1,16 +1,21 @@
 """Quantised safetensors checkpoints, and rounding plain ones."""
 
+import copy
+import json
 import shutil
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from torch import float32
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import hotops
 import tiny_models
 from hotops import _control
 from hotops._loading import pieces
+from loading import written_samples
 from loading.divergence import TEXT, divergences, logits_of
 from loading.gguf_samples import SMOLLM2
 from loading.packed_models import assert_packed_kernels_ran
@@ -126,7 +131,7 @@ def test_nan_among_the_codes_is_named(tmp_path):
 @pytest.mark.parametrize("family", tiny_models.FAMILIES)
 def test_rounding_each_family(tmp_path, device, family):
     tiny_models.build(family).save_pretrained(tmp_path, max_shard_size="100KB")
-    attention = "eager" if family == "gemma2" else None
+    attention = "eager" if family in tiny_models.ONLY_EAGER else None
     model = hotops.from_pretrained(
         tmp_path,
         quantize="int8",
@@ -136,14 +141,54 @@ def test_rounding_each_family(tmp_path, device, family):
     )
     plain, packed = tiny_models.build(family), packed_weights(model)
     for name, weight in plain.named_parameters():
-        is_projection = (
-            "_proj" in name and weight.ndim > 1 and "_proj_a" not in name and "_proj_b" not in name
-        )
+        is_kept = any(x in name for x in ("_proj_a", "_proj_b", "kv_b_proj", "_projection"))
+        is_projection = "_proj" in name and weight.ndim > 1 and not is_kept
         assert (name in packed) == is_projection
         ours = packed[name].dequantize() if is_projection else model.get_parameter(name)
-        half_step = weight.abs().amax(-1, keepdim=True) / 254 * 1.01 * is_projection
+        depth_axis = -2 if family == "gpt_oss" and weight.ndim == 3 else -1
+        half_step = weight.abs().amax(depth_axis, keepdim=True) / 254 * 1.01 * is_projection
         assert ((ours.cpu() - weight).abs() <= half_step).all(), name
     assert_runs_on_packed_products(model, dequantised(model, plain))
+
+
+def test_gpt_oss_in_mxfp4(tmp_path, device):
+    expected = written_samples.mxfp4_gpt_oss(tmp_path)
+    # transformers' own reader agrees on what the blocks mean.
+    stored, name = (
+        safetensors.torch.load_file(tmp_path / "model.safetensors"),
+        "model.layers.0.mlp.experts.gate_up_proj",
+    )
+    theirs = convert_moe_packed_tensors(
+        stored[f"{name}_blocks"], stored[f"{name}_scales"], dtype=float32
+    )
+    assert torch.equal(theirs.cpu(), expected.get_parameter(name))
+
+    model = hotops.from_pretrained(
+        tmp_path, dtype=float32, int8_activations=False, device_map=device
+    )
+    assert [x.encoding for x in packed_weights(model).values()] == ["e2m1"] * 4
+    assert_runs_on_packed_products(copy.deepcopy(model), expected)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "gemma4_text"])
+def test_fp8_with_buffers_and_a_latent(tmp_path, device, family):
+    expected = written_samples.fp8(tmp_path, family)
+    model = hotops.from_pretrained(
+        tmp_path, dtype=float32, fp8_activations=False, device_map=device
+    )
+    assert_runs_on_packed_products(model, expected)
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_kimi_needs_no_remote_code(tmp_path, quantize):
+    tiny_models.build("kimi_k2").save_pretrained(tmp_path)
+    expected = logits_of(hotops.from_pretrained(tmp_path, quantize=quantize), TOKENS)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config |= {"model_type": "kimi_k2", "auto_map": {"AutoConfig": "absent.Config"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert torch.equal(
+        logits_of(hotops.from_pretrained(tmp_path, quantize=quantize), TOKENS), expected
+    )
 
 
 @pytest.mark.parametrize(("choice", "most_cost"), [("fp8", 0.03), ("int8", 0.005), ("int4", 0.6)])

@@ -1,5 +1,7 @@
 """The language models inside the multimodal classes."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import transformers
@@ -85,6 +87,24 @@ def test_gemma_leaves_only_a_prompt_with_images_to_transformers():
     inputs, types = with_images(4)
     with announced("hotops"):
         assert_same(gemma(), dict(inputs, pixel_values=pixels(2, 3, 8, 8), token_type_ids=types))
+
+
+@pytest.mark.parametrize("bidirectional", ["vision", None])
+def test_gemma4_with_text_and_with_images(bidirectional, steps):
+    vision = dict(
+        _VISION, num_key_value_heads=2, head_dim=8, pooling_kernel_size=2, position_embedding_size=8
+    )
+    model = build("gemma4", "gemma4_text", vision_config=vision, image_token_id=IMAGE)
+    model.config.text_config.use_bidirectional_attention = bidirectional
+    assert_same(model, prompts([9, 6]))
+    inputs, types = with_images(4)
+    places = torch.cartesian_prod(torch.arange(4), torch.arange(4)).expand(2, -1, -1)
+    inputs |= dict(
+        pixel_values=pixels(2, 16, 12), image_position_ids=places, mm_token_type_ids=types
+    )
+    with announced("more than padding") if bidirectional else nullcontext():
+        assert_same(model, inputs)
+    assert steps["all"] == 2 * STEPS
 
 
 def test_llava(steps):

@@ -34,7 +34,11 @@ def test_doctor_builds_a_model_of_each_family():
     for name, parts in report["models"].items():
         if name == "Qwen3-Next" and not is_float32:
             assert "--mamba-ssm-cache-dtype float32" in parts.pop("model.layers.*.linear_attn (3)")
-        assert parts[BLOCKS["attention"]] == "hotops", name
+        if name in ("DeepSeek-V3", "Kimi-K2", "GLM-4.7-Flash"):
+            assert "latent attention" in parts.pop("model.layers.*.self_attn (4)")
+            assert parts[BLOCKS["moe"]] == "hotops", name
+        else:
+            assert parts[BLOCKS["attention"]] == "hotops", name
         assert not any("layers" in part for part in parts), parts
         assert (parts[SAMPLING] == "hotops") == HAS_RUNNER
 

@@ -10,16 +10,20 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from hotops import _control
 from hotops._vllm import backends, releases
 from hotops._vllm.forward import FusedForward
+from loading import written_samples
 from tiny_models import CACHE_KINDS, FAMILIES
 from vllm_host.engines import (
     HAS_RUNNER,
     HYBRID,
     ON_CUDA,
+    PLAIN_ACTIVATIONS,
+    Checkpoint,
     assert_all_ours,
     assert_right,
     checkpoint,
     engine,
     generate,
+    packs_weights,
     prompts,
     report_of,
     tokenizer_with,
@@ -30,15 +34,27 @@ through_transformers = pytest.mark.skipif(
     releases.version() in ("0.25.1", "0.32.0"),
     reason="this back end changes transformers' classes, which the other tests need",
 )
+LATENT = ["deepseek_v3", "glm4_moe_lite", "kimi_k2"]
 EVERY_FAMILY = [
     pytest.param(name, marks=[through_transformers] * name.startswith(("olmo", "smollm")))
     for name in FAMILIES
+    if name not in LATENT
 ]
+# vLLM refuses to build narrower experts, and on CUDA narrower heads for the last two.
+_EXPERTS = dict(hidden_size=96, moe_intermediate_size=64)
+AS_VLLM_BUILDS = {
+    **dict.fromkeys(["glm4_moe", *LATENT], _EXPERTS),
+    "gemma4_text": dict(
+        _EXPERTS, head_dim=32, global_head_dim=64, use_bidirectional_attention=None
+    ),
+    "gpt_oss": written_samples.GPT_OSS,
+}
 
 
 @pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_mixed_batches_of_chunked_prompts(tmp_path, family):
-    saved = checkpoint(tmp_path, family, **twice_as_deep(family))
+    deeper = {} if "num_hidden_layers" in FAMILIES[family] else twice_as_deep(family)
+    saved = checkpoint(tmp_path, family, **deeper, **AS_VLLM_BUILDS.get(family, {}))
     with _control.trace() as launches, engine(saved, max_num_batched_tokens=40) as llm:
         assert_all_ours(llm)
         outputs = generate(llm, prompts([1, 70, 5, 41, 1, 33, 2, 17, 9, 100, 3]))
@@ -46,6 +62,41 @@ def test_mixed_batches_of_chunked_prompts(tmp_path, family):
     ops = {launch.op for launch in launches}
     assert {"fused_linear", "linear", "paged_attention", "flash_attn_with_block_tables"} <= ops
     assert ("fused_delta_net" in ops) == family.startswith(("qwen3_5", "qwen3_next"))
+    assert "fused_moe" in ops or family not in AS_VLLM_BUILDS
+
+
+@pytest.mark.parametrize("family", LATENT[:2])
+def test_latent_attention_stays_vllms_between_hotops_blocks(tmp_path, monkeypatch, family):
+    monkeypatch.setenv("VLLM_MLA_DISABLE", "1")  # Its kernels take only the published sizes.
+    saved = checkpoint(
+        tmp_path,
+        family,
+        **AS_VLLM_BUILDS[family],
+        attention_bias=False,
+        rope_interleave=True,
+        qk_nope_head_dim=24,
+    )
+    with _control.trace() as launches, engine(saved) as llm:
+        left = report_of(llm).modules_left
+        outputs = generate(llm, prompts([1, 70, 5]))
+    assert list(left) == [f"model.layers.{index}.self_attn" for index in range(2)]
+    assert all("latent attention" in reason for reason in left.values())
+    assert "ruled_topk" in {launch.kernel for launch in launches}
+    assert_right(saved, outputs)
+
+
+@packs_weights
+@pytest.mark.parametrize("family", ["gemma4_text", "glm4_moe", "gpt_oss"])
+def test_packed_experts_of_other_kinds(tmp_path, family):
+    if family == "gpt_oss":
+        model = written_samples.mxfp4_gpt_oss(tmp_path)
+    else:
+        model = written_samples.fp8(tmp_path, family, **AS_VLLM_BUILDS[family])
+    saved = Checkpoint(str(tmp_path), model)
+    with _control.trace() as launches, engine(saved, **PLAIN_ACTIVATIONS) as llm:
+        assert_all_ours(llm)
+        assert_right(saved, generate(llm, prompts([1, 40]), 4))
+    assert any(x.op == "fused_moe" and x.kernel.startswith("packed") for x in launches)
 
 
 @pytest.mark.parametrize("family", CACHE_KINDS)

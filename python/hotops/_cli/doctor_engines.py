@@ -63,15 +63,11 @@ def print_engines(report: Mapping[str, Any], checkpoint: str | None) -> None:
 
 
 def _one_of_each_family(folder: Path) -> dict[str, str]:
-    import transformers
-
     from hotops._layers.families import FAMILIES
-    from hotops._models.published import as_published
+    from hotops._models.published import as_published, config_for
 
     for model_type in FAMILIES:
-        config = transformers.AutoConfig.for_model(
-            model_type, num_hidden_layers=_LAYERS, dtype="bfloat16"
-        )
+        config = config_for(model_type, num_hidden_layers=_LAYERS, dtype="bfloat16")
         as_published(config).save_pretrained(folder / model_type)
     return {family.name: str(folder / model_type) for model_type, family in FAMILIES.items()}
 

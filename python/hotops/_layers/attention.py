@@ -7,12 +7,13 @@ from torch import Tensor
 
 from hotops._layers.batch import QUERY_SCALES, Batch, PagedCache
 from hotops._layers.dense import AnyNorm, AnyProjection, Norm
+from hotops._layers.latent import Latent, is_worth_expanding
 from hotops._ops.attention import flash_attn_with_block_tables, paged_attention
 from hotops._ops.cache import reshape_and_cache
 from hotops._ops.rope import rope_and_cache, rotary_embedding
 
 # An engine's attention over its own cache, from rotated queries, keys and values.
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+Attend = Callable[[Tensor, Tensor | None, Tensor | None], Tensor]
 
 
 class Attention(NamedTuple):
@@ -33,24 +34,50 @@ class Attention(NamedTuple):
     queries_grow: bool = False
     post_norm: AnyNorm | None = None
     attend: Attend | None = None  # then the cache is the engine's business
+    sinks: Tensor | None = None
+    value_norm: Norm | None = None
+    values_from_keys: bool = False  # before their norm and rope; `qkv` then gives no values
+    source: int | None = None  # the layer whose cache this one reads; `qkv` then gives queries only
+    latent: Latent | None = None  # then the cache has one head, of half a latent row
 
     def __call__(self, hidden: Tensor, batch: Batch, cache: PagedCache) -> Tensor:
+        if self.latent is not None:
+            attended = self._through_latent(self.latent, hidden, batch, cache)
+            return self.output.added_to(hidden, attended.flatten(1).contiguous(), self.post_norm)
         query, key, value, gate = self._split(self._project(hidden, batch))
         if self.attend is None:
             self._rotate_and_store(query, key, value, batch, cache)
             attended = self._attend(query, gate, batch, cache).flatten(1)
         else:
-            attended = self.attend(*self._rotated(query, key, batch), value.flatten(1))
+            attended = self.attend(*self._rotated(query, key, value, batch))
             attended = attended if gate is None else attended * gate.sigmoid().flatten(1)
         return self.output.added_to(hidden, attended, self.post_norm)
 
     def at_ends(self, hidden: Tensor, batch: Batch, cache: PagedCache, ends: Tensor) -> Tensor:
         """Stores every key and value, and then decodes each sequence's last token."""
+        if self.latent is not None:
+            return self(hidden, batch, cache)[ends]
         qkv = self._project(hidden, batch)
         self._rotate_and_store(*self._split(qkv)[:3], batch, cache)
         query, _, _, gate = self._split(qkv.index_select(0, ends))
         attended = self._attend(query, gate, batch._replace(cu_seqlens=None), cache).flatten(1)
         return self.output.added_to(hidden.index_select(0, ends), attended, self.post_norm)
+
+    def _through_latent(
+        self, latent: Latent, hidden: Tensor, batch: Batch, cache: PagedCache
+    ) -> Tensor:
+        assert self.rope is not None
+        projected = self.qkv.of_normed(hidden, self.norm)
+        plain, turned = latent.store(projected, batch.positions, batch.tables[self.rope], cache)
+        if self._expands(batch):
+            expanded = latent.expanded(cache, batch.longest_context)
+            attended = self._attend(latent.joined(plain, turned), None, batch, expanded)
+            return attended[..., : latent.value_size]
+        query = latent.joined(latent.absorbed(plain), turned)
+        return latent.values(self._attend(query, None, batch, latent.compressed(cache)))
+
+    def _expands(self, batch: Batch) -> bool:
+        return is_worth_expanding(batch)
 
     def _project(self, hidden: Tensor, batch: Batch) -> Tensor:
         qkv = self.qkv.of_normed(hidden, self.norm)
@@ -62,16 +89,35 @@ class Attention(NamedTuple):
                 query.mul_(batch.tables[QUERY_SCALES].index_select(0, batch.positions)[:, None])
         return qkv
 
-    def _rotated(self, query: Tensor, key: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    def _values(self, value: Tensor) -> Tensor:
+        return value if self.value_norm is None else self.value_norm(value)
+
+    def _rotate_queries(self, query: Tensor, batch: Batch) -> None:
+        if self.query_norm is not None:
+            self.query_norm(query, out=query)
+        if self.rope is not None:
+            rotary_embedding(batch.positions, query, None, self.head_size, batch.tables[self.rope])
+
+    def _rotated(
+        self, query: Tensor, key: Tensor, value: Tensor, batch: Batch
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        if self.source is not None:
+            self._rotate_queries(query, batch)
+            return query.flatten(1), None, None
+        value = self._values(value)
         if self.query_norm is not None and self.key_norm is not None:
             query, key = self.query_norm(query), self.query_norm._replace(weight=self.key_norm)(key)
         if self.rope is not None:
             rotary_embedding(batch.positions, query, key, self.head_size, batch.tables[self.rope])
-        return query.flatten(1), key.flatten(1)
+        return query.flatten(1), key.flatten(1), value.flatten(1)
 
     def _rotate_and_store(
         self, query: Tensor, key: Tensor, value: Tensor, batch: Batch, cache: PagedCache
     ) -> None:
+        if self.source is not None:
+            self._rotate_queries(query, batch)
+            return
+        value = self._values(value)
         slots = cache.key_slots, cache.value_slots, cache.pages.slot_mapping
         if self.rope is None:
             reshape_and_cache(key, value, *slots, k_scale=cache.k_scale, v_scale=cache.v_scale)
@@ -93,8 +139,14 @@ class Attention(NamedTuple):
         )
 
     def _split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        heads = [self.query_heads * (2 if self.gated else 1), self.kv_heads, self.kv_heads]
+        keys = self.kv_heads if self.source is None else 0
+        heads = [
+            self.query_heads * (2 if self.gated else 1),
+            keys,
+            0 if self.values_from_keys else keys,
+        ]
         query, key, value = qkv.view(-1, sum(heads), self.head_size).split_with_sizes(heads, 1)
+        value = key if self.values_from_keys else value
         if self.gated:
             return query[:, 0::2], key, value, query[:, 1::2]
         return query, key, value, None
@@ -102,7 +154,8 @@ class Attention(NamedTuple):
     def _attend(
         self, query: Tensor, gate: Tensor | None, batch: Batch, cache: PagedCache
     ) -> Tensor:
-        out = query.new_empty(query.shape)
+        value_size = self.latent.rank if self.latent and cache.values is cache.keys else 0
+        out = query.new_empty(*query.shape[:2], value_size or query.shape[2])
         inputs = (query, cache.keys, cache.values, cache.pages.block_tables)
         window_left = -1 if self.window is None else self.window - 1
         if batch.cu_seqlens is None:
@@ -112,10 +165,12 @@ class Attention(NamedTuple):
                 scale=self.scale,
                 window_left=window_left,
                 softcap=self.softcap,
+                sinks=self.sinks,
                 gate=gate,
                 out=out,
                 k_scale=cache.k_scale,
                 v_scale=cache.v_scale,
+                value_size=value_size,
             )
         else:
             flash_attn_with_block_tables(
@@ -127,9 +182,11 @@ class Attention(NamedTuple):
                 scale=self.scale,
                 window_left=window_left,
                 softcap=self.softcap,
+                sinks=self.sinks,
                 gate=gate,
                 out=out,
                 k_scale=cache.k_scale,
                 v_scale=cache.v_scale,
+                value_size=value_size,
             )
         return out

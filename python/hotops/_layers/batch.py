@@ -34,6 +34,7 @@ class Batch(NamedTuple):
     image_features: Sequence[Tensor] = ()  # `[T, hidden]`, added after each of the first layers
     longest_context: int = 0  # at least, new tokens included; 0 in a graph that must serve any
     uniform: bool = False  # every sequence verifies drafts, and has `max_seqlen` tokens
+    layer_rows: Tensor | None = None  # `[T, layers * width]`, of an embedding for each layer
 
 
 class Pages(NamedTuple):

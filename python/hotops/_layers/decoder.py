@@ -1,7 +1,7 @@
 """The loop over a decoder's layers."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -11,12 +11,19 @@ from hotops._layers.batch import Batch, PagedCache, Past
 from hotops._layers.delta_net import DeltaNet
 from hotops._layers.dense import MLP, AnyNorm
 from hotops._layers.foreign import Foreign, ForeignBlock
-from hotops._layers.moe import MixtureOfExperts
+from hotops._layers.moe import ExpertsBesideMLP, MixtureOfExperts
+from hotops._layers.per_layer import LayerEmbedding, LayerEnd
 
 Mixer = Attention | DeltaNet | ForeignBlock | Foreign
-FeedForward = MLP | MixtureOfExperts | ForeignBlock
+FeedForward = MLP | MixtureOfExperts | ExpertsBesideMLP | ForeignBlock
 
-_KINDS = {Attention: "attention", DeltaNet: "delta_net", MLP: "mlp", MixtureOfExperts: "moe"}
+_KINDS = {
+    Attention: "attention",
+    DeltaNet: "delta_net",
+    MLP: "mlp",
+    MixtureOfExperts: "moe",
+    ExpertsBesideMLP: "moe",
+}
 
 
 class DecoderLayer(NamedTuple):
@@ -29,6 +36,8 @@ class DecoderLayer(NamedTuple):
 class Decoder(NamedTuple):
     layers: list[DecoderLayer]
     norm: AnyNorm | None  # None before a pipeline's last stage
+    layer_ends: Mapping[int, LayerEnd] = {}
+    layer_embedding: LayerEmbedding | None = None
 
     def __call__(
         self,
@@ -39,10 +48,15 @@ class Decoder(NamedTuple):
     ) -> Tensor:
         """The residual stream before `norm`, which a caller may fuse into the output head."""
         features = iter(batch.image_features)
-        for (mixer, feed_forward), past in zip(self.layers, pasts, strict=True):
+        inputs = self.layer_embedding and self.layer_embedding(hidden, batch)
+        for index, ((mixer, feed_forward), past) in enumerate(zip(self.layers, pasts, strict=True)):
             hidden = mixer(hidden, batch, past)  # type: ignore[arg-type]  # each has its own kind
             if feed_forward is not None:
                 hidden = feed_forward(hidden)
+            if (end := self.layer_ends.get(index)) is not None:
+                if end.branch is not None and inputs is not None:
+                    hidden = end.branch(hidden, inputs[:, index])
+                hidden.mul_(end.factor)
             if after_layer is not None:
                 after_layer(hidden)
             if (feature := next(features, None)) is not None:
@@ -51,7 +65,7 @@ class Decoder(NamedTuple):
 
     def at_ends(self, hidden: Tensor, batch: Batch, pasts: Sequence[Past], ends: Tensor) -> Tensor:
         """Only the rows of the sequences' last tokens, which spares most of the last layer."""
-        if len(batch.image_features) >= len(self.layers):
+        if len(batch.image_features) >= len(self.layers) or self.layer_ends:
             return self(hidden, batch, pasts)[ends]
         (*others, (mixer, feed_forward)), past = self.layers, pasts[-1]
         hidden = self._replace(layers=others)(hidden, batch, pasts[:-1])
@@ -61,7 +75,10 @@ class Decoder(NamedTuple):
             hidden = mixer(hidden, batch, past)[ends]  # type: ignore[arg-type]
         return hidden if feed_forward is None else feed_forward(hidden)
 
+    def blocks(self) -> list[Mixer | FeedForward]:
+        blocks = [block for layer in self.layers for block in layer if block is not None]
+        return blocks + [block.mlp for block in blocks if isinstance(block, ExpertsBesideMLP)]
+
     def native_blocks(self) -> Counter[str]:
         """How many blocks of each kind run on hotops."""
-        blocks = (type(block) for layer in self.layers for block in layer)
-        return Counter(_KINDS[kind] for kind in blocks if kind in _KINDS)
+        return Counter(_KINDS[kind] for kind in map(type, self.blocks()) if kind in _KINDS)

@@ -89,5 +89,8 @@ class MLP(NamedTuple):
     post_norm: AnyNorm | None = None
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        inner = self.gate_up.of_normed(hidden, self.norm, activation=self.activation)
-        return self.down.added_to(hidden, inner, self.post_norm)
+        return self.added_to(hidden, hidden)
+
+    def added_to(self, residual: Tensor, x: Tensor) -> Tensor:
+        inner = self.gate_up.of_normed(x, self.norm, activation=self.activation)
+        return self.down.added_to(residual, inner, self.post_norm)

@@ -24,6 +24,23 @@ _HYBRID = """
     attn_output_gate linear_conv_kernel_dim linear_key_head_dim linear_num_key_heads
     linear_num_value_heads linear_value_head_dim output_gate_type partial_rotary_factor
 """
+_SIGMOID_EXPERTS = """
+    first_k_dense_replace moe_intermediate_size n_group n_routed_experts n_shared_experts
+    norm_topk_prob num_experts_per_tok output_router_logits routed_scaling_factor topk_group
+"""
+_LATENT = """
+    kv_lora_rank mlp_layer_types moe_layer_freq q_lora_rank qk_head_dim qk_nope_head_dim
+    partial_rotary_factor qk_rope_head_dim rope_interleave scoring_func topk_method v_head_dim
+"""
+_GPT_OSS = """
+    experts_per_token num_experts_per_tok num_local_experts output_router_logits quantization_config
+    swiglu_alpha swiglu_limit
+"""
+_GEMMA4 = """
+    attention_k_eq_v enable_moe_block expert_intermediate_size hidden_activation
+    hidden_size_per_layer_input moe_intermediate_size num_experts num_kv_shared_layers top_k_experts
+    use_bidirectional_attention use_double_wide_mlp vocab_size_per_layer_input
+"""
 
 _SHARED_EXPERT = " shared_expert_intermediate_size"
 _WINDOWS = " max_window_layers use_sliding_window"
@@ -64,6 +81,15 @@ class Family(NamedTuple):
     queries_grow: bool = False  # with the logarithm of their position
     restarts_cache: bool = False  # `generate` starts over as a text outgrows the original context
     interleaved_delta_net: bool = False  # its projections' columns are grouped by key head
+    sinks: bool = False  # each head has a logit that joins only the softmax's denominator
+    latent_attention: bool = False
+    normalises_values: bool = False  # head by head, without weights
+    may_share_cache: bool = False  # the last layers may read the keys and values of earlier ones
+    rope_table_repeats: bool = True  # transformers' rotary module gives each angle twice
+    sigmoid_routing: bool = False  # with a bias for choosing, groups and a factor
+    clamped_experts: bool = False  # with biases, a biased router, and alternating gate and up rows
+    transposed_experts: bool = False  # transformers holds their matrices as [in, out]
+    layer_ends: bool = False  # a factor ends each layer, perhaps after an embedding of its own
     overflows_float16: bool = False
     needs_wrapper: bool = False  # transformers generates with it only inside a multimodal model
 
@@ -71,6 +97,11 @@ class Family(NamedTuple):
         """The names of the values in `config` that are set, and that this row knows nothing of."""
         names = {name for name, value in vars(config).items() if value is not None}
         return names.difference(_COMMON_SETTINGS, self.settings.split())
+
+    def is_transposed(self, weight_name: str) -> bool:
+        """Whether transformers holds that parameter as `[experts, in, out]`."""
+        names = ("experts.gate_up_proj", "experts.down_proj")
+        return self.transposed_experts and weight_name.endswith(names)
 
 
 _GEMMA2 = Family("Gemma 2", _GEMMA, norm_offset=1.0, norms=_AROUND)
@@ -84,6 +115,9 @@ _QWEN3_5 = Family(
     gated_attention=True,
     multimodal_rope=True,
     overflows_float16=True,
+)
+_DEEPSEEK_V3 = Family(
+    "DeepSeek-V3", _SIGMOID_EXPERTS + _LATENT, latent_attention=True, sigmoid_routing=True
 )
 
 # By the `model_type` of the decoder's own config.
@@ -115,6 +149,16 @@ FAMILIES = {
     "gemma3_text": _GEMMA2._replace(
         name="Gemma 3", rope_by_layer_type=True, overflows_float16=True
     ),
+    "gemma4_text": Family(
+        "Gemma 4",
+        _GEMMA4,
+        norms=_AROUND,
+        rope_by_layer_type=True,
+        normalises_values=True,
+        may_share_cache=True,
+        layer_ends=True,
+        overflows_float16=True,
+    ),
     "phi3": Family(
         "Phi-3/4",
         "original_max_position_embeddings partial_rotary_factor resid_pdrop",
@@ -125,7 +169,24 @@ FAMILIES = {
     "olmo2": _OLMO2,
     "olmo3": _OLMO2._replace(name="OLMo 3", rope_by_layer_type=True),
     "smollm3": Family("SmolLM3", "no_rope_layers use_sliding_window", optional_rope=True),
+    "gpt_oss": Family(
+        "gpt-oss",
+        _GPT_OSS,
+        sinks=True,
+        rope_table_repeats=False,
+        clamped_experts=True,
+        transposed_experts=True,
+        overflows_float16=True,
+    ),
+    "glm4_moe": Family(
+        "GLM-4.5", _SIGMOID_EXPERTS + "partial_rotary_factor use_qk_norm", sigmoid_routing=True
+    ),
+    "glm4_moe_lite": _DEEPSEEK_V3._replace(name="GLM-4.7-Flash"),
+    "deepseek_v3": _DEEPSEEK_V3,
+    "kimi_k2": _DEEPSEEK_V3._replace(name="Kimi-K2"),
 }
+# transformers has no classes for these, and builds them with another family's.
+BUILT_AS = {"kimi_k2": "deepseek_v3"}
 
 NAMES = ", ".join(family.name for family in FAMILIES.values())
 

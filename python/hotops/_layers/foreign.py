@@ -31,7 +31,10 @@ class ForeignBlock(NamedTuple):
     post_norm: Function | None = None
 
     def __call__(self, hidden: Tensor, *_batch_and_past: object) -> Tensor:
-        return _added(hidden, self.function(self.norm(hidden)), self.post_norm)
+        return self.added_to(hidden, hidden)
+
+    def added_to(self, residual: Tensor, x: Tensor) -> Tensor:
+        return _added(residual, self.function(self.norm(x)), self.post_norm)
 
 
 class ForeignProjection(NamedTuple):
@@ -41,17 +44,19 @@ class ForeignProjection(NamedTuple):
 
     def of_normed(self, x: Tensor, norm: Function, *, activation: str | None = None) -> Tensor:
         y = self._of(norm(x))
-        if activation is None:
-            return y
-        if activation == "silu":
-            return silu_and_mul(y)
-        return gelu_and_mul(y, approximate="tanh" if activation == "gelu_tanh" else "none")
+        return y if activation is None else gated(y, activation)
 
     def added_to(self, residual: Tensor, x: Tensor, post_norm: Function | None = None) -> Tensor:
         return _added(residual, self._of(x), post_norm)
 
     def _of(self, x: Tensor) -> Tensor:
         return torch.cat([part(x) for part in self.parts], dim=-1)
+
+
+def gated(x: Tensor, activation: str) -> Tensor:
+    if activation == "silu":
+        return silu_and_mul(x)
+    return gelu_and_mul(x, approximate="tanh" if activation == "gelu_tanh" else "none")
 
 
 def _added(residual: Tensor, y: Tensor, post_norm: Function | None) -> Tensor:

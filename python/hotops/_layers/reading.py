@@ -13,12 +13,15 @@ from torch import Tensor, nn
 from hotops._layers.attention import Attend, Attention
 from hotops._layers.decoder import Decoder, DecoderLayer, FeedForward, Mixer
 from hotops._layers.delta_net import DeltaNet, order_of_interleaved
-from hotops._layers.dense import MLP, AnyNorm, AnyProjection, Norm, Projection, Reduction, Scale
+from hotops._layers.dense import MLP, AnyNorm, AnyProjection, Norm, Projection, Scale
 from hotops._layers.families import Family
 from hotops._layers.foreign import Foreign, ForeignBlock, ForeignProjection, Function
-from hotops._layers.moe import MixtureOfExperts
+from hotops._layers.latent import Latent
+from hotops._layers.moe import Experts, ExpertsBesideMLP, MixtureOfExperts
 from hotops._layers.obstacles import ObstacleError, names_in_code, require, require_within
-from hotops._ops.moe import SharedExpert
+from hotops._layers.per_layer import InputBranch, LayerEmbedding, LayerEnd
+from hotops._ops.moe import RoutingRule, SharedExpert
+from hotops._packed import PackedWeight
 
 _Part = TypeVar("_Part")
 
@@ -38,6 +41,18 @@ _QKV_Z_B_A = (
     ["in_proj_qkvz", "in_proj_ba"],
     ["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"],
 )
+# What a layer of Gemma 4 may have besides its two blocks and their norms.
+_OPTIONAL = (
+    "act_fn",
+    "per_layer_input_gate",
+    "per_layer_projection",
+    "post_per_layer_input_norm",
+    "router",
+    "experts",
+    "pre_feedforward_layernorm_2",
+    "post_feedforward_layernorm_1",
+    "post_feedforward_layernorm_2",
+)
 
 
 class AttentionFacts(NamedTuple):
@@ -52,17 +67,7 @@ class AttentionFacts(NamedTuple):
     softcap: float
     queries_grow: bool
     attend: Attend | None = None
-
-
-class ExpertFacts(NamedTuple):
-    """The same, of `MixtureOfExperts`."""
-
-    w13: Tensor
-    w2: Tensor
-    topk: int
-    renormalize: bool
-    expert_start: int = 0
-    reduce: Reduction | None = None
+    source: int | None = None
 
 
 class Reader(ABC):
@@ -90,7 +95,8 @@ class Reader(ABC):
     def attention_facts(self, module: Any) -> AttentionFacts: ...
 
     @abstractmethod
-    def expert_facts(self, block: Any) -> ExpertFacts: ...
+    def experts(self, block: Any) -> Experts:
+        """Of a module that has `experts` and their router."""
 
     @abstractmethod
     def call(self, module: Any) -> Function:
@@ -103,7 +109,24 @@ class Reader(ABC):
     def call_layer(self, layer: Any) -> Function: ...
 
     def read(self, layers: Iterable[Any], norm: Any) -> Decoder:
-        return Decoder([self._layer(layer) for layer in layers], norm and self._any_norm(norm))
+        read = [self._layer(layer) for layer in layers]
+        ends = {index: end for index, (_, end) in enumerate(read) if end is not None}
+        return Decoder([layer for layer, _ in read], norm and self._any_norm(norm), ends)
+
+    def with_layer_embedding(self, decoder: Decoder, module: Any) -> Decoder:
+        """For the engine's decoder `module`, if it has an embedding for each layer."""
+        if not has_layer_embedding(module):
+            return decoder
+        takes_all = len(decoder.layer_ends) == len(decoder.layers)
+        require(takes_all, module, "has an embedding for each layer, and a layer runs its own code")
+        embedding = LayerEmbedding(
+            self.any_projection(module.per_layer_model_projection),
+            module.config.hidden_size**-0.5,
+            self.norm(module.per_layer_projection_norm),
+            module.config.num_hidden_layers,
+            0.5**0.5,
+        )
+        return decoder._replace(layer_embedding=embedding)
 
     def take(self, module: Any, *weights: str) -> Any:
         """Raises unless hotops may stand in for `module`, knowing only of these weights of it."""
@@ -122,11 +145,7 @@ class Reader(ABC):
         self._accounted.update(module.modules())
 
     def norm(self, module: Any, offset: float | None = None) -> Norm:
-        self.take(module, "weight")
-        eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
-        is_rms = eps is not None and "RMSNorm" in type(module).__name__
-        require(is_rms, module, f"is a {type(module).__name__}, not an RMS norm")
-        assert eps is not None
+        eps = _eps_of(self.take(module, "weight"))
         return Norm(module.weight, eps, self.family.norm_offset if offset is None else offset)
 
     def projection(self, linears: Sequence[Any]) -> Projection:
@@ -194,24 +213,42 @@ class Reader(ABC):
             if child is not None and child not in self._accounted:
                 self._require_nothing_else(self.take(child))
 
-    def _layer(self, layer: Any) -> DecoderLayer:
-        def read() -> DecoderLayer:
-            self.take(layer)
+    def _layer(self, layer: Any) -> tuple[DecoderLayer, LayerEnd | None]:
+        def read() -> tuple[DecoderLayer, LayerEnd | None]:
+            self.take(layer, *["layer_scalar"] * self.family.layer_ends)
             norms: list[Any] = [name and getattr(layer, name) for name in self.family.norms]
             mixer, feed_forward = mixer_of(layer), feed_forward_of(layer)
+            optional = [layer._modules.get(name) for name in _OPTIONAL if self.family.layer_ends]
             # Before any block is read, so that a layer that stays the engine's is named alone.
-            self._accounted.update(filter(None, [mixer, feed_forward, *norms]))
+            self._accounted.update(filter(None, [mixer, feed_forward, *norms, *optional]))
             self._require_nothing_else(layer)
             after = Scale(layer.residual_multiplier) if self.family.multipliers else None
             blocks: list[Any] = [
                 self._any_norm(norm) if norm else otherwise
                 for norm, otherwise in zip(norms, [Scale(), after] * 2, strict=True)
             ]
-            return DecoderLayer(
-                self._mixer(mixer, *blocks[:2]), self._feed_forward(feed_forward, *blocks[2:])
-            )
+            end = self._layer_end(layer) if self.family.layer_ends else None
+            if end is not None and layer.enable_moe_block:
+                second: FeedForward = self._experts_beside_mlp(layer, *blocks[2:])
+            else:
+                second = self._feed_forward(feed_forward, *blocks[2:])
+            return DecoderLayer(self._mixer(mixer, *blocks[:2]), second), end
 
-        return self._attempt(read, layer) or DecoderLayer(Foreign(self.call_layer(layer)), None)
+        whole = self._attempt(read, layer)
+        return whole or (DecoderLayer(Foreign(self.call_layer(layer)), None), None)
+
+    def _layer_end(self, layer: Any) -> LayerEnd:
+        if not layer.hidden_size_per_layer_input:
+            return LayerEnd(layer.layer_scalar)
+        # vLLM's layer has no module for it.
+        function = layer._modules.get("act_fn")
+        branch = InputBranch(
+            self.any_projection(layer.per_layer_input_gate),
+            self.activation(self.take(function)) if function else "gelu_tanh",
+            self.any_projection(layer.per_layer_projection),
+            self._any_norm(layer.post_per_layer_input_norm),
+        )
+        return LayerEnd(layer.layer_scalar, branch)
 
     def _any_norm(self, module: Any) -> AnyNorm:
         return self._attempt(lambda: self.norm(module), module) or Foreign(self.call(module))
@@ -222,31 +259,78 @@ class Reader(ABC):
         return mixer or ForeignBlock(norm, self.call_mixer(module), post_norm)
 
     def _attention(self, module: Any, norm: AnyNorm, post_norm: AnyNorm | None) -> Attention:
-        facts = self.attention_facts(self.take(module))
+        facts = self.attention_facts(self.take(module, *["sinks"] * self.family.sinks))
         require_within(512, module, "a head size", facts.head_size)
-        query_norm = key_norm = None
-        whole_norms: tuple[Norm, ...] = ()
-        if self.family.norms_span_heads:
-            whole_norms = self.norm(module.q_norm), self.norm(module.k_norm)
-            is_whole = len(whole_norms[0].weight) == facts.query_heads * facts.head_size
-            require(is_whole, module, "normalises queries across the heads of other ranks")
-        elif hasattr(module, "q_norm"):
-            query_norm, key_norm = self.norm(module.q_norm), self.norm(module.k_norm)
-            is_per_head = len(query_norm.weight) == len(key_norm.weight) == facts.head_size
-            require(is_per_head, module, "normalises queries and keys across their heads")
-            require(query_norm.eps == key_norm.eps, module.k_norm, "differs from q_norm in its eps")
-            require(facts.rope is not None, module, "normalises queries that it does not rotate")
+        if self.family.latent_attention:
+            linears, parts = self._latent_parts(module)
+        else:
+            linears, parts = self._plain_parts(module, facts)
         return Attention(
             norm,
-            self.any_projection(*_in_role(module, _QKV)),
+            self.any_projection(*linears),
             self.any_projection(module.o_proj),
             **facts._asdict(),
-            gated=self.family.gated_attention,
-            query_norm=query_norm,
-            key_norm=key_norm.weight if key_norm else None,
-            whole_norms=whole_norms,
+            **parts,
             post_norm=post_norm,
         )
+
+    def _plain_parts(self, module: Any, facts: AttentionFacts) -> tuple[list[Any], dict[str, Any]]:
+        """The linear layers of the input, and the fields of `Attention` that hold other weights."""
+        family, has_keys = self.family, facts.source is None
+        linears = _in_role(module, _QKV) if has_keys else [module.q_proj]
+        parts: dict[str, Any] = {"gated": family.gated_attention}
+        if family.sinks:
+            parts["sinks"] = module.sinks
+        if family.norms_span_heads:
+            parts["whole_norms"] = norms = self.norm(module.q_norm), self.norm(module.k_norm)
+            is_whole = len(norms[0].weight) == facts.query_heads * facts.head_size
+            require(is_whole, module, "normalises queries across the heads of other ranks")
+        elif hasattr(module, "q_norm"):
+            query_norm = self.norm(module.q_norm)
+            key_norm = self.norm(module.k_norm) if has_keys else query_norm
+            is_per_head = len(query_norm.weight) == len(key_norm.weight) == facts.head_size
+            require(is_per_head, module, "normalises queries and keys across their heads")
+            if query_norm.eps != key_norm.eps:
+                raise ObstacleError(module.k_norm, "differs from q_norm in its eps")
+            require(facts.rope is not None, module, "normalises queries that it does not rotate")
+            parts |= {"query_norm": query_norm, "key_norm": key_norm.weight if has_keys else None}
+        if family.normalises_values and has_keys:
+            ones = module.q_norm.weight.new_ones(facts.head_size)
+            parts["value_norm"] = self._weightless_norm(module.v_norm, ones)
+            if linears[-1] is None:
+                linears, parts["values_from_keys"] = linears[:-1], True
+        return linears, parts
+
+    def _latent_parts(self, module: Any) -> tuple[list[Any], dict[str, Any]]:
+        (up,) = self._unbiased(module.kv_b_proj)
+        require(not isinstance(up, PackedWeight), module.kv_b_proj, "is packed")
+        rank, key_size, rotated = (
+            module.kv_lora_rank,
+            module.qk_nope_head_dim,
+            module.qk_rope_head_dim,
+        )
+        require_within(512, module, "a latent", rank)
+        require_within(576, module, "a latent with its rotated key", rank + rotated)
+        require_within(512, module, "a head size", key_size + rotated)
+        require_within(key_size + rotated, module, "values", module.v_head_dim)
+        require(rank % 2 == 0, module, "has a latent of an odd width")
+        query_up = None
+        if module.q_lora_rank is not None:
+            query_up = self._any_norm(module.q_a_layernorm), self.any_projection(module.q_b_proj)
+        latent = Latent(
+            self.norm(module.kv_a_layernorm),
+            up.view(-1, key_size + module.v_head_dim, rank),
+            key_size,
+            rotated,
+            bool(module.config.rope_interleave),
+            query_up,
+        )
+        query = module.q_a_proj if query_up else module.q_proj
+        return [query, module.kv_a_proj_with_mqa], {"latent": latent}
+
+    def _weightless_norm(self, module: Any, factors: Tensor) -> Norm:
+        """A norm that has no weights of its own, followed by a product with `factors`."""
+        return Norm(factors, _eps_of(self.take(module)))
 
     def _feed_forward(self, module: Any, norm: AnyNorm, post_norm: AnyNorm | None) -> FeedForward:
         read = self._mixture if hasattr(module, "experts") else self._mlp
@@ -261,20 +345,48 @@ class Reader(ABC):
 
     def _mixture(self, module: Any, norm: AnyNorm, post_norm: AnyNorm | None) -> MixtureOfExperts:
         require(post_norm is None, module, "is followed by a norm")
-        facts = self.expert_facts(module)
-        router, shared_expert = [self.take(module.gate, "weight").weight], None
-        require_within(2048, module, "a number of experts", len(router[0]))
-        if (shared := getattr(module, "shared_expert", None)) is not None:
+        experts, family = self.experts(module), self.family
+        extras = ["bias"] * family.clamped_experts + [
+            "e_score_correction_bias"
+        ] * family.sigmoid_routing
+        router = self.take(router_of(module), "weight", *extras)
+        weights, shared_expert = [router.weight], None
+        _check_routing(module, experts, len(router.weight))
+        role = "shared_experts" if family.sigmoid_routing else "shared_expert"
+        if (shared := getattr(module, role, None)) is not None:
             activation = self.activation(self.take(self.take(shared).act_fn))
             require(activation == "silu", shared, f"has the activation {activation}, not SiLU")
-            *gate_up, down, gate = self._unbiased(
-                *_in_role(shared, _GATE_UP), shared.down_proj, module.shared_expert_gate
-            )
+            *gate_up, down = self._unbiased(*_in_role(shared, _GATE_UP), shared.down_proj)
             halves = gate_up if len(gate_up) == 2 else gate_up[0].chunk(2)
             shared_expert = SharedExpert(halves[0], halves[1], down)
-            router.append(gate)
-        return MixtureOfExperts(
-            norm, Projection(router), shared_expert=shared_expert, **facts._asdict()
+            weights += [] if family.sigmoid_routing else self._unbiased(module.shared_expert_gate)
+        biases = [router.bias] if family.clamped_experts else []
+        return MixtureOfExperts(norm, Projection(weights, biases), experts, shared_expert)
+
+    def _experts_beside_mlp(
+        self, layer: Any, norm: AnyNorm, post_norm: AnyNorm
+    ) -> ExpertsBesideMLP:
+        router = self.take(layer.router, "scale", "per_expert_scale", "root_size")
+        experts = self.experts(layer)
+        experts = experts._replace(routing=RoutingRule(expert_scales=router.per_expert_scale))
+        _check_routing(layer, experts, len(router.per_expert_scale))
+        router_norm = self._weightless_norm(router.norm, router.scale)
+        projection = Projection(self._unbiased(router.proj))
+        for module in (router, layer.experts):
+            self._require_nothing_else(module)
+        mlp = self._feed_forward(
+            layer.mlp, norm, self._any_norm(layer.post_feedforward_layernorm_1)
+        )
+        assert isinstance(mlp, MLP | ForeignBlock)
+        return ExpertsBesideMLP(
+            mlp,
+            router_norm,
+            projection,
+            len(router.scale) ** -0.5,
+            self._any_norm(layer.pre_feedforward_layernorm_2),
+            experts,
+            self._any_norm(layer.post_feedforward_layernorm_2),
+            post_norm,
         )
 
     def _unbiased(self, *linears: Any) -> list[Tensor]:
@@ -284,15 +396,40 @@ class Reader(ABC):
 
 
 def is_decoder(module: nn.Module) -> bool:
-    return {"embed_tokens", "layers", "norm"} <= module._modules.keys()
+    names = module._modules.keys()
+    return {"layers", "norm"} <= names and not names.isdisjoint(["embed_tokens", "embedding"])
+
+
+def has_layer_embedding(decoder: nn.Module) -> bool:
+    return decoder._modules.get("embed_tokens_per_layer") is not None
 
 
 def mixer_of(layer: Any) -> Any:
-    return layer.linear_attn if hasattr(layer, "linear_attn") else layer.self_attn
+    name = next((name for name in ("linear_attn", "attn") if hasattr(layer, name)), "self_attn")
+    return getattr(layer, name)
 
 
 def feed_forward_of(layer: Any) -> Any:
     return layer.block_sparse_moe if hasattr(layer, "block_sparse_moe") else layer.mlp
+
+
+def router_of(block: Any) -> Any:
+    return block.gate if hasattr(block, "gate") else block.router
+
+
+def _eps_of(norm: Any) -> float:
+    eps: float | None = getattr(norm, "variance_epsilon", getattr(norm, "eps", None))
+    is_rms = eps is not None and "RMSNorm" in type(norm).__name__
+    require(is_rms, norm, f"is a {type(norm).__name__}, not an RMS norm")
+    assert eps is not None
+    return eps
+
+
+def _check_routing(module: nn.Module, experts: Experts, count: int) -> None:
+    rule = experts.routing
+    require_within(2048, module, "a number of experts", count)
+    require_within(32, module, "a number of groups of experts", rule.groups)
+    require_within(count // rule.groups * rule.topk_groups, module, "a top-k", experts.topk)
 
 
 def _in_role(module: Any, layouts: tuple[list[str], list[str]]) -> list[Any]:

@@ -11,13 +11,16 @@ import transformers
 from torch import Tensor, nn
 from transformers.utils import logging
 
+from hotops._layers.families import family_of
 from hotops._loading import rounding
 from hotops._loading.pieces import Piece, require_alike, row_ranges
 from hotops._packed import PackedWeight, Quantised
 
 # What `quantize` rounds. As in published checkpoints, the routers, the delta net's gates, the
 # embedding and the output head keep 16 bits.
-_PROJECTION = re.compile(r"\.layers\..*(_proj|_proj_qkvz?|_proj_z)(\.weight)?$")
+_PROJECTION = re.compile(r"\.layers\..*(_proj|_proj_qkvz?|_proj_z|_with_mqa)(\.weight)?$")
+# Latent attention multiplies by parts of it from both sides.
+_NEVER_PACKED = "kv_b_proj.weight"
 # The delta net takes their exponentials.
 _IN_FLOAT32 = ("A_log", "dt_bias")
 
@@ -42,10 +45,19 @@ class Checkpoint(Protocol):
     def tokenizer(self) -> Any: ...
 
     def read(self, name: str, shape: torch.Size) -> Iterator[Piece]:
-        """The model's parameter of that name: as runs of rows, as experts, or whole."""
+        """The model's parameter of that name: as runs of rows, as experts, or whole.
+
+        Experts always come as `[out, in]`, which is what `shape` says.
+        """
 
     def finish(self) -> None:
         """Raises if a tensor of the decoder was not read."""
+
+
+def int8_encodings_of(config: Any) -> tuple[str, ...]:
+    """gpt-oss's MXFP4 counts too, as it does in a GGUF file."""
+    family = family_of(config)
+    return INTEGER_CHECKPOINTS + (("e2m1",) if family and family.clamped_experts else ())
 
 
 def assemble(
@@ -60,6 +72,10 @@ def assemble(
     model = empty_model(checkpoint.config, device, dtype, attention)
     for name, like in logging.tqdm(list(model.named_parameters()), desc="Loading weights"):
         set_weight(model, name, loaded_weight(checkpoint, name, like, device, quantize, encodings))
+    stored = model.state_dict().keys()
+    for name, buffer in model.named_buffers():
+        if name in stored:
+            buffer.copy_(loaded_weight(checkpoint, name, buffer, device, None, ()))
     checkpoint.finish()
     model.name_or_path = model.config.name_or_path = checkpoint.name
     model.generation_config = checkpoint.generation_config() or model.generation_config
@@ -74,19 +90,30 @@ def loaded_weight(
     quantize: str | None,
     encodings: tuple[str, ...],
 ) -> Tensor:
+    like = by_rows(checkpoint.config, name, like)
     pieces = checkpoint.read(name, like.shape)
     if quantize and _is_projection(name):
         pieces = _rounded(pieces, like.shape, quantize)
     is_float32 = name.endswith(_IN_FLOAT32)
-    return gathered(name, pieces, like.float() if is_float32 else like, device, encodings)
+    weight = gathered(name, pieces, like.float() if is_float32 else like, device, encodings)
+    if name.endswith(_NEVER_PACKED) and isinstance(weight, PackedWeight):
+        return weight.dequantize()
+    return by_rows(checkpoint.config, name, weight)
+
+
+def by_rows(config: Any, name: str, weight: Tensor) -> Tensor:
+    """A view of the model's parameter with its matrices as `[out, in]`, and also the way back."""
+    family = family_of(config)
+    return weight.mT if family is not None and family.is_transposed(name) else weight
 
 
 def quantize_in_place(model: Any, choice: str) -> Any:
     """For a model that has no checkpoint."""
     encodings = INTEGER_CHECKPOINTS if model.device.type == "cpu" else ()
     for name in filter(_is_projection, [name for name, _ in model.named_parameters()]):
-        plain = model.get_parameter(name).detach()
-        set_weight(model, name, rounded_weight(name, plain, choice, encodings))
+        plain = by_rows(model.config, name, model.get_parameter(name).detach())
+        packed = rounded_weight(name, plain, choice, encodings)
+        set_weight(model, name, by_rows(model.config, name, packed))
     model.set_experts_implementation("eager")
     return with_packed_weights(model.requires_grad_(False))
 
@@ -117,7 +144,7 @@ def empty_model(
 
 
 def _is_projection(name: str) -> bool:
-    return _PROJECTION.search(name) is not None
+    return _PROJECTION.search(name) is not None and not name.endswith(_NEVER_PACKED)
 
 
 def _rounded(pieces: Iterable[Piece], shape: torch.Size, choice: str) -> Iterator[Piece]:
@@ -145,7 +172,7 @@ def gathered(
         format = first.format(first.encoding in rounding_encodings)._replace(rows=like.shape[-2])
         out = torch.empty(*like.shape[:-2], format.nbytes, dtype=torch.uint8, device="cpu")
     else:
-        out = torch.empty_like(like, device="cpu")
+        out = torch.empty(like.shape, dtype=like.dtype, device="cpu")
     rest = out.view(-1)
     for piece in chain([first], pieces):
         require_alike(name, first, piece)

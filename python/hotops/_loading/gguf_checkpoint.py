@@ -14,7 +14,7 @@ from hotops._layers.families import FAMILIES
 from hotops._loading import gguf_config
 from hotops._loading.gguf_files import GgufFiles
 from hotops._loading.hub import Repository
-from hotops._loading.pieces import Piece, joined, row_ranges, take_rows
+from hotops._loading.pieces import Piece, alternating, joined, row_ranges, take_rows
 from hotops._packed import Quantised
 from hotops._transformers.fallback import warn
 
@@ -34,6 +34,7 @@ _IN_LAYERS = {
     "self_attn.o_proj": "attn_output",
     "self_attn.q_norm": "attn_q_norm",
     "self_attn.k_norm": "attn_k_norm",
+    "self_attn.sinks": "attn_sinks.weight",
     "linear_attn.in_proj_qkv": "attn_qkv",
     "linear_attn.in_proj_z": "attn_gate",
     "linear_attn.in_proj_b": "ssm_beta",
@@ -47,6 +48,9 @@ _IN_LAYERS = {
     "mlp.up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
     "mlp.gate": "ffn_gate_inp",
+    "mlp.router": "ffn_gate_inp",
+    "mlp.experts.gate_up_proj_bias": "ffn_gate_up_exps.bias",
+    "mlp.experts.down_proj_bias": "ffn_down_exps.bias",
     "mlp.experts.gate_up_proj": "ffn_gate_up_exps.weight",
     "mlp.experts.down_proj": "ffn_down_exps.weight",
     "mlp.shared_expert.gate_proj": "ffn_gate_shexp",
@@ -179,11 +183,17 @@ class GgufCheckpoint:
             names = [name.replace("gate_up", half) for half in ("gate", "up")]
         rows = shape[1] // len(names)
         for name in names:
-            self._claim(name, (shape[0], rows, shape[2]))
+            self._claim(name, (shape[0], rows, *shape[2:]))
+        if len(shape) == 2:  # gpt-oss's biases
+            biases: Any = [self._files.rows(x, slice(0, shape[0])) for x in names]
+            yield torch.stack(biases, dim=-1)
+            return
+        alternate = len(names) == 2 and FAMILIES[self.config.model_type].clamped_experts
         # An expert's gate and up are one weight, so they need one type.
         expand = len({self._files.tensors[name].type for name in names}) > 1
         for first in range(0, shape[0] * rows, rows):
-            yield joined([self._files.rows(x, slice(first, first + rows), expand) for x in names])
+            parts = [self._files.rows(x, slice(first, first + rows), expand) for x in names]
+            yield alternating(*parts) if alternate else joined(parts)
 
     def _as_trained(self, stored: str, vector: Tensor) -> Tensor:
         if stored == "ssm_a":

@@ -17,6 +17,7 @@ _MODEL_TYPES = {
     "qwen35": "qwen3_5_text",
     "qwen35moe": "qwen3_5_moe_text",
     "gemma3": "gemma3_text",
+    "gpt-oss": "gpt_oss",
 }
 # The shapes of the tensors say the same.
 _REDUNDANT = {"vocab_size", "attention.value_length", "rope.scaling.finetuned"}
@@ -29,7 +30,15 @@ _YARN = {
 }
 _SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 # Files often name only the token that ends a document, and not the one that ends an answer.
-_TURN_ENDS = {"<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<|endoftext|>"}
+_TURN_ENDS = {
+    "<|return|>",
+    "<|call|>",
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<end_of_turn>",
+    "<|endoftext|>",
+}
 _CONTROL_TOKEN = 3
 
 
@@ -90,6 +99,8 @@ def model_config(files: GgufFiles) -> Any:
         config |= _experts(settings, architecture)
     if architecture == "gemma3":
         config |= _gemma3(settings, config)
+    if architecture == "gpt-oss":
+        config |= _gpt_oss(settings, config)
     if architecture.startswith("qwen35"):
         config |= _delta_net(settings, config)
     elif settings.get("rope.dimension_count", head_size) != head_size:
@@ -150,6 +161,9 @@ def _experts(settings: _Settings, architecture: str) -> dict[str, Any]:
     count, config = settings["expert_count"], {"num_experts_per_tok": settings["expert_used_count"]}
     if architecture == "llama":
         return config | {"model_type": "mixtral", "num_local_experts": count}
+    if architecture == "gpt-oss":
+        width = settings["expert_feed_forward_length"]
+        return config | {"num_local_experts": count, "intermediate_size": width}
     config |= {
         "num_experts": count,
         "moe_intermediate_size": settings["expert_feed_forward_length"],
@@ -182,6 +196,16 @@ def _delta_net(settings: _Settings, config: dict[str, Any]) -> dict[str, Any]:
             "mrope_section": settings["rope.dimension_sections"][:3],
             "mrope_interleaved": True,
         },
+    }
+
+
+def _gpt_oss(settings: _Settings, config: dict[str, Any]) -> dict[str, Any]:
+    """llama.cpp builds in that every other layer slides, and the activation's constants."""
+    rope = config["rope_parameters"]
+    # Older files do not say, and no published model truncates.
+    return {
+        "sliding_window": settings["attention.sliding_window"],
+        "rope_parameters": ({"truncate": False} if rope["rope_type"] == "yarn" else {}) | rope,
     }
 
 

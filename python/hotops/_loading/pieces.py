@@ -78,6 +78,14 @@ def joined(pieces: Sequence[Piece]) -> Piece:
     return Quantised._make(torch.cat(x) if isinstance(x[0], Tensor) else x[0] for x in fields)
 
 
+def alternating(first: Piece, second: Piece) -> Piece:
+    """Their rows in turns."""
+    return take_rows(
+        joined([first, second]),
+        torch.arange(2 * first.shape[0], device="cpu").view(2, -1).T.flatten(),
+    )
+
+
 def nibbles(packed: Tensor) -> Tensor:
     """A byte for each four bits of the last axis, lowest first."""
     data = packed.contiguous().view(torch.uint8)

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 import transformers
 
+from hotops._layers.families import BUILT_AS
 from hotops._loading import rounding
 from hotops._loading.assembly import Checkpoint, assemble
 from hotops._loading.hub import Repository
 from hotops._loading.safetensors_checkpoint import SafetensorsCheckpoint
-from hotops._loading.schemes import Scheme, UnknownSchemeError, require_packable
+from hotops._loading.schemes import Scheme, UnknownSchemeError, require_loadable
 from hotops._transformers.fallback import warn
 
 _DTYPES = ("bfloat16", "float16", "float32")
@@ -29,6 +30,8 @@ def load(
     """`from_pretrained`, short of patching."""
     if checkpoint := open_checkpoint(name, quantize, gguf_file, options):
         return load_packed(checkpoint, quantize, int8_activations, options, fp8_activations)
+    if config := options.get("config") or _borrowed_config(Repository(name, options)):
+        options = options | {"config": config}
     return _auto_model.from_pretrained(name, **options)
 
 
@@ -101,7 +104,7 @@ def split_gguf_name(name: str) -> tuple[str, str | None]:
 
 def scheme_of(config: Any, described: Any) -> Scheme | None:
     """Raises `UnknownSchemeError` for a model whose weights hotops cannot pack."""
-    require_packable(config)
+    require_loadable(config, described)
     return Scheme(described) if described else None
 
 
@@ -120,6 +123,7 @@ def _safetensors(
 ) -> SafetensorsCheckpoint | None:
     if not quantize and repository.find("config.json") is None:
         return None  # such as an adapter
+    config = config or _borrowed_config(repository)
     config = config or transformers.AutoConfig.from_pretrained(
         repository.name, **repository.options
     )
@@ -136,6 +140,15 @@ def _safetensors(
         warn(f"transformers loads {repository.name} in its own way, because {reason}")
         return None
     return SafetensorsCheckpoint(repository, config, scheme)
+
+
+def _borrowed_config(repository: Repository) -> Any:
+    """For a family that transformers builds with another's classes, without the remote code."""
+    settings = repository.json("config.json") or {}
+    if (model_type := BUILT_AS.get(settings.get("model_type", ""))) is None:
+        return None
+    others = {key: x for key, x in settings.items() if key not in ("model_type", "auto_map")}
+    return transformers.AutoConfig.for_model(model_type, **others)
 
 
 def _one_device(device_map: Any) -> torch.device:

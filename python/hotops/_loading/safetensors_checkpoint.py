@@ -10,10 +10,11 @@ import transformers
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from hotops._loading.assembly import INTEGER_CHECKPOINTS
+from hotops._layers.families import FAMILIES
+from hotops._loading.assembly import int8_encodings_of
 from hotops._loading.hub import Repository
 from hotops._loading.pieces import Piece, joined, require_alike, row_ranges
-from hotops._loading.schemes import Layer, Rows, Scheme, is_needed
+from hotops._loading.schemes import Layer, Rows, Scheme, is_needed, mxfp4_experts
 
 _MIXTRAL = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
@@ -60,8 +61,6 @@ class _Tensors(Mapping[str, Tensor]):
 class SafetensorsCheckpoint:
     """Of a multimodal checkpoint, only the language model is read."""
 
-    int8_encodings: tuple[str, ...] = INTEGER_CHECKPOINTS
-
     def __init__(self, repository: Repository, config: Any, scheme: Scheme | None) -> None:
         self.name, self.is_quantised = repository.name, scheme is not None
         self._repository, self._scheme = repository, scheme
@@ -72,6 +71,7 @@ class SafetensorsCheckpoint:
         self.has_draft_layer = any(name.startswith("mtp.") for name in self._tensors)
 
         self.config = copy.deepcopy(config.get_text_config())
+        self.int8_encodings = int8_encodings_of(self.config)
         vars(self.config).pop("quantization_config", None)
         self._dtype = self.config.dtype or config.dtype or torch.bfloat16
         is_tied = self.config.tie_word_embeddings or getattr(config, "tie_word_embeddings", False)
@@ -95,7 +95,13 @@ class SafetensorsCheckpoint:
 
     def read(self, name: str, shape: torch.Size) -> Iterator[Piece]:
         stored = self._stored_name(name)
-        if ".experts." in name and stored not in self._tensors:
+        if f"{stored}_blocks" in self._tensors:
+            yield from map(mxfp4_experts(self._tensors, stored, *shape), range(shape[0]))
+        elif FAMILIES[self.config.model_type].is_transposed(name):
+            yield self._tensors.get_plain(stored, (shape[0], shape[2], shape[1])).mT
+        elif stored.endswith("_proj_bias"):
+            yield self._tensors.get_plain(stored, shape)
+        elif ".experts." in name and stored not in self._tensors:
             yield from self._experts(stored, *shape)
         elif len(shape) == 2 and self._scheme is not None:
             rows = self._matrix(stored.removesuffix(".weight"), *shape)
@@ -110,8 +116,14 @@ class SafetensorsCheckpoint:
         for name in sorted(self._tensors.unread):
             layer = layers.match(name)
             is_used = layer and int(layer[1]) < self.config.num_hidden_layers
-            if is_used and is_needed(name):
+            if layer and is_used and is_needed(name) and not self._is_spare(name, int(layer[1])):
                 raise ValueError(f"the checkpoint has {name}, which hotops does not know")
+
+    def _is_spare(self, name: str, layer: int) -> bool:
+        """A layer that reads another's keys and values may still have weights for its own."""
+        sharing = getattr(self.config, "num_kv_shared_layers", 0)
+        reads_others = layer >= self.config.num_hidden_layers - sharing
+        return reads_others and re.search(r"\.self_attn\.[kv]_(proj|norm)\.", name) is not None
 
     def _prefix(self, module: str) -> str:
         """What comes before a module's name. A draft layer may have such a module too."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hotops._layers.families import NAMES, family_of
+from hotops._layers.families import FAMILIES, NAMES, family_of
 from hotops._loading.pieces import Piece, nibbles
 from hotops._packed import Quantised
 
@@ -20,10 +20,19 @@ _FORMATS = {"dense", "mixed-precision"} | {
     for kind in ("float", "int", "naive", "pack", "nvfp4-pack", "mxfp4-pack", "mxfp8")
 }
 _ALGORITHMS = {"FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4", "MIXED_PRECISION"}
+_GPT_OSS_METHODS = {"mxfp4", "gpt_oss_mxfp4"}  # vLLM gives it the second name.
 _PACKINGS = {"auto_round:auto_gptq": "gptq", "auto_round:auto_awq": "awq"}
 # The values that a setting may have, at any depth of the config.
 _KNOWN: dict[str, set[Any]] = {
-    "quant_method": {"fp8", "gptq", "awq", "auto-round", "compressed-tensors", "modelopt"},
+    "quant_method": {
+        "fp8",
+        "gptq",
+        "awq",
+        "auto-round",
+        "compressed-tensors",
+        "modelopt",
+        *_GPT_OSS_METHODS,
+    },
     "bits": {4, 8, 16},
     "num_bits": {4, 8},
     "desc_act": {False},
@@ -72,10 +81,21 @@ class Layer(NamedTuple):
 
 
 def require_packable(config: Any) -> None:
+    """Of a model that vLLM builds."""
+    require_loadable(config, getattr(config, "quantization_config", None))
+    if FAMILIES[config.get_text_config().model_type].latent_attention:
+        raise UnknownSchemeError("vLLM's latent attention needs its own form of them")
+
+
+def require_loadable(config: Any, described: Any) -> None:
+    """`described` is the config of the checkpoint's quantisation, if it has one."""
     if (family := family_of(config.get_text_config())) is None:
         raise UnknownSchemeError(f"it is a {config.model_type} model, not one of {NAMES}")
     if family.needs_wrapper:
         raise UnknownSchemeError(f"hotops does not pack the weights of {family.name}")
+    method = _as_dict(described).get("quant_method", "modelopt") if described else None
+    if method and (method in _GPT_OSS_METHODS) != family.clamped_experts:
+        raise UnknownSchemeError(f"hotops does not read {family.name} with quant_method={method!r}")
 
 
 def is_needed(name: str) -> bool:
@@ -92,7 +112,7 @@ class Scheme:
     """What a quantisation config says. The rest shows in each layer's tensors."""
 
     def __init__(self, config: Any) -> None:
-        config = config if isinstance(config, Mapping) else config.to_dict()
+        config = _as_dict(config)
         settings = list(_settings(config))
         self._method = config.get("quant_method", "modelopt")
         self._method = _PACKINGS.get(config.get("packing_format", ""), self._method)
@@ -240,6 +260,24 @@ def _fp4(layer: Layer, name: str, packed: Tensor, rows: int, depth: int) -> Rows
     return lambda some: Quantised(
         nibbles(packed[some]), scales[some], "e2m1", group_size, super_scales=_rows_of(whole, some)
     )
+
+
+def mxfp4_experts(
+    tensors: Mapping[str, Tensor], name: str, count: int, rows: int, depth: int
+) -> Callable[[int], Quantised]:
+    """Unpacks one expert of gpt-oss's weight `name`, which is stored in blocks of 32 columns."""
+    owner, _, role = name.rpartition(".")
+    layer, groups = Layer(tensors, owner), (count, rows, depth // 32)
+    blocks, scales = layer.get(f"{role}_blocks", (*groups, 16)), layer.get(f"{role}_scales", groups)
+    for suffix, tensor in (("blocks", blocks), ("scales", scales)):
+        if tensor.dtype != torch.uint8:
+            raise layer.refuse(f"{role}_{suffix}", f"dtype {tensor.dtype}")
+    return lambda expert: Quantised(nibbles(blocks[expert].flatten(1)), scales[expert], "e2m1", 32)
+
+
+def _as_dict(config: Any) -> Mapping[str, Any]:
+    settings: Mapping[str, Any] = config if isinstance(config, Mapping) else config.to_dict()
+    return settings
 
 
 def _allows_fp8_activations(method: str, config: Mapping[str, Any]) -> bool:

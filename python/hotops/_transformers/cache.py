@@ -3,9 +3,9 @@
 A layer's `keys` and `values` lie in buffers that have spare columns, as long as nobody looks.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -42,7 +42,7 @@ class _Group:
     def __init__(self, attention: Attention, layers: list[Any], like: Tensor) -> None:
         self.layers = layers
         self.like = like
-        self.buffer = Buffer(0, 0, attention.kv_heads, attention.head_size)
+        self.buffer = Buffer.of(attention)
         self.length: int = layers[0].get_seq_length()
         self.start, self.stop = 0, _held(layers[0])
         self.page_size = 0  # of the batch that was placed last
@@ -61,11 +61,12 @@ class _Group:
         held = self.stop - self.start
         buffer = self.buffer._replace(sequences=sequences, capacity=capacity)
         for index, layer in enumerate(self.layers):
-            keys, values = self.memories[index] = into.get(layer) or buffer.allocate(self.like)
+            memories = self.memories[index] = into.get(layer) or buffer.allocate(self.like)
             if held:
-                buffer.columns(keys, 0, held).copy_(vars(layer)["keys"])
-                buffer.columns(values, 0, held).copy_(vars(layer)["values"])
-                _lend_columns(layer, keys, values, buffer, 0, held)
+                keys, values = buffer.columns(memories, 0, held)
+                keys.copy_(vars(layer)["keys"])
+                values.copy_(vars(layer)["values"])
+                _lend_columns(layer, memories, buffer, 0, held)
         self.buffer, self.start, self.stop = buffer, 0, held
 
     def place(self, live: Tensor, new: int, skips_padding: bool) -> Pages:
@@ -85,33 +86,33 @@ class _Group:
         if skips_padding and not live[:, held:].all():
             written = written[live[:, held:]]
             # transformers' attention multiplies masked values by 0.
-            for memory in chain.from_iterable(self.memories):
-                buffer.columns(memory, self.stop, self.stop + new).zero_()
+            for memories in self.memories:
+                for part in buffer.columns(memories, self.stop, self.stop + new):
+                    part.zero_()
         indices = (written.flatten(), first_slots + columns, live.sum(1))
         return Pages(*(index.to(self.like.device, non_blocking=True) for index in indices))
 
     def paged(self, index: int, pages: Pages) -> PagedCache:
-        keys, values = (self.buffer.pages(x, self.page_size) for x in self.memories[index])
-        key_slots, value_slots = (self.buffer.pages(x, 1) for x in self.memories[index])
+        keys, values = self.buffer.pages(self.memories[index], self.page_size)
+        key_slots, value_slots = self.buffer.pages(self.memories[index], 1)
         return PagedCache(keys, values, key_slots, value_slots, pages)
 
     def columns(self, layer: Any, new: int) -> tuple[Tensor, Tensor]:
         """A layer's keys and values, with `new` columns that are not yet committed."""
-        keys, values = self.memories[self.layers.index(layer)]
-        span = self.start, self.stop + new
-        return self.buffer.columns(keys, *span), self.buffer.columns(values, *span)
+        memories = self.memories[self.layers.index(layer)]
+        return self.buffer.columns(memories, self.start, self.stop + new)
 
     def commit(self, columns: int) -> None:
         self.length += columns
         self.stop += columns
-        for layer, (keys, values) in zip(self.layers, self.memories, strict=True):
+        for layer, memories in zip(self.layers, self.memories, strict=True):
             if not layer.is_initialized:
-                _initialise(layer, keys, values)
+                _initialise(layer, *self.buffer.columns(memories, 0, 0))
             if layer.is_sliding:
                 layer.cumulative_length = self.length
                 if not layer.record_past:
                     self.start = max(self.start, self.stop - layer.sliding_window + 1)
-            _lend_columns(layer, keys, values, self.buffer, self.start, self.stop)
+            _lend_columns(layer, memories, self.buffer, self.start, self.stop)
 
 
 def _held(layer: Any) -> int:
@@ -123,10 +124,8 @@ def _may_write(layer: Any, loan: _Loan) -> bool:
     return bool(loan_of(layer) == loan) and _is_writable(vars(layer)["keys"])
 
 
-def _lend_columns(
-    layer: Any, keys: Tensor, values: Tensor, buffer: Buffer, start: int, stop: int
-) -> None:
-    keys, values = buffer.columns(keys, start, stop), buffer.columns(values, start, stop)
+def _lend_columns(layer: Any, memories: Memories, buffer: Buffer, start: int, stop: int) -> None:
+    keys, values = buffer.columns(memories, start, stop)
     lend(layer, _Loan(buffer, start), keys=keys, values=values)
 
 
@@ -180,13 +179,7 @@ class Past:
                 _check_layer(layer, mixer, sequences, self._like)
             if isinstance(mixer, Attention):
                 window = layer.sliding_window if layer.is_sliding else None
-                key = (
-                    layer.get_seq_length(),
-                    _held(layer),
-                    window,
-                    mixer.kv_heads,
-                    mixer.head_size,
-                )
+                key = layer.get_seq_length(), _held(layer), window, Buffer.of(mixer)
                 members.setdefault(key, (mixer, {}))[1][layer] = None
         self._groups = [_Group(mixer, [*group], self._like) for mixer, group in members.values()]
         if len({group.length for group in self._groups}) > 1:
@@ -319,10 +312,25 @@ class Past:
 
 
 def _cache_layers(mixers: list[Any], cache: Any) -> list[Any]:
-    count = len(mixers)
-    if cache is None:
-        shared = DynamicLayer()
-        return [shared if isinstance(x, Attention) else LinearAttentionLayer() for x in mixers]
+    """Mixers that read another's keys come last, and get that one's layer."""
+    sources = [x.source for x in mixers if isinstance(x, Attention) and x.source is not None]
+    own = mixers[: len(mixers) - len(sources)]
+    layers = _passing_layers(own, sources) if cache is None else _layers_in(cache, len(own))
+    return layers + [layers[source] for source in sources]
+
+
+def _passing_layers(mixers: list[Any], sources: list[int]) -> list[Any]:
+    """Attention layers of one shape take turns, unless their keys are read again later."""
+    layers: dict[object, Any] = defaultdict(DynamicLayer)
+    return [
+        layers[index if index in sources else Buffer.of(mixer)]
+        if isinstance(mixer, Attention)
+        else LinearAttentionLayer()
+        for index, mixer in enumerate(mixers)
+    ]
+
+
+def _layers_in(cache: Any, count: int) -> list[Any]:
     if type(cache) is not DynamicCache:
         raise UnsupportedError(f"the cache is a {type(cache).__name__}, not a DynamicCache")
     if cache.offloading:

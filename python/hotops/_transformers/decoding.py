@@ -171,7 +171,8 @@ class Step:
                 # A state cannot be rewound, so steps past the end are made padding.
                 loop.past.state_slots.masked_fill_(loop.chooser.ended.all(), -1)
             hidden = loop.reading.embedding_scale(self._embed())
-            hidden = loop.reading.decoder(hidden, stretch.batch, stretch.pasts)
+            batch = loop.reading.with_tokens(stretch.batch, loop.chooser.tokens)
+            hidden = loop.reading.decoder(hidden, batch, stretch.pasts)
             loop.head.project(hidden, loop.reading.decoder, loop.logits, self.normed)
             if loop.scoring is None:
                 loop.chooser.choose(loop.logits, stretch.counts)

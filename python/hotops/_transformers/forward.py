@@ -39,7 +39,7 @@ _signature = functools.cache(inspect.signature)
 
 
 class _PaddingMask(dict[str, Any]):
-    """Carries a padding mask through Gemma 3's multimodal model, which leaves a dict alone."""
+    """Carries a padding mask through Gemma's multimodal model, which leaves a dict alone."""
 
     def __init__(self, mask: Tensor | None) -> None:
         super().__init__()
@@ -91,11 +91,17 @@ def decoder_apply(module: Any, original: Callable[..., Any], *args: Any, **kwarg
     return original(module, *args, **kwargs)
 
 
-def gemma3_forward(module: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def gemma_forward(module: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not _has_shipped_forward(module) or not is_overridden(module.language_model):
         return original(module, *args, **kwargs)
     arguments = _by_name(original, args, kwargs)
-    mask, images = arguments.get("attention_mask"), arguments.get("token_type_ids")
+    mask = arguments.get("attention_mask")
+    images = arguments.get("token_type_ids", arguments.get("mm_token_type_ids"))
+    if (
+        getattr(module.config.text_config, "use_bidirectional_attention", False) is None
+        and "mm_token_type_ids" in arguments
+    ):
+        images = None  # These sizes of Gemma 4 attend to an image as to text.
     if (images is None or not images.any()) and not isinstance(mask, dict):
         arguments["attention_mask"] = _PaddingMask(mask)
     return original(module, **arguments)
@@ -175,6 +181,9 @@ def _run(
     return_dict = options.pop("return_dict", config.return_dict)
     wants_layers = options.pop("output_hidden_states", config.output_hidden_states)
     images = _Images.taken_from(options) if reading.family.deepstack else _Images()
+    layer_rows = options.pop("per_layer_inputs", None) if reading.family.layer_ends else None
+    if reading.family.may_share_cache:  # It only lets transformers skip rows that the head drops.
+        options.pop("logits_to_keep", None)
     check_options(config, options, _PASSING_THROUGH)
     check_context(reading.device, reading.dtype)
     if not isinstance(wants_layers, bool | None):
@@ -182,6 +191,8 @@ def _run(
     if wants_layers and getattr(config, "tie_last_hidden_states", None) is False:
         raise UnsupportedError("tie_last_hidden_states is off")
     given = _checked_input(module, reading, input_ids, inputs_embeds, images)
+    if layer_rows is not None and (input_ids is not None or layer_rows.requires_grad):
+        raise UnsupportedError("per_layer_inputs comes with input_ids, or needs gradients")
     sequences, new = given.shape[:2]
 
     use_cache = config.use_cache if use_cache is None else use_cache
@@ -205,11 +216,13 @@ def _run(
     embeddings = reading.embedding_scale(reading.embed(given) if inputs_embeds is None else given)
     if (embeddings.dtype, embeddings.device) != (reading.dtype, reading.device):
         raise UnsupportedError("the dtype or device of the embeddings is not the model's")
+    if reading.embed_layers is not None and layer_rows is None:
+        layer_rows = module.get_per_layer_inputs(input_ids, embeddings)  # type: ignore[operator]
     announce_foreign_parts(module, reading)
     options |= {CACHE: cache, "use_cache": use_cache}
     call = _call(reading, embeddings, attention_mask, position_ids, options)
     past.reserve(new, spare=cache is not None)
-    inputs = (embeddings, position_ids, live, past, images)
+    inputs = (embeddings, position_ids, live, past, images, layer_rows)
     states = call.run(partial(_run_layers, reading, *inputs, wants_layers, prompt))
     if prompt is not None and prompt.states is not None:
         prompt.states.append(states[-1])
@@ -263,6 +276,8 @@ def _call(
         if (rope := kind if reading.family.rope_by_layer_type else "") not in by_rope:
             by_rope[rope] = reading.rope.embeddings(embeddings, position_ids, rope)
         tables[kind] = by_rope[rope]
+    if reading.family.may_share_cache:
+        options = options | {"shared_kv_states": {}}
     return Call(len(embeddings), masks, tables, options | {"position_ids": text_positions})
 
 
@@ -281,6 +296,7 @@ def _run_layers(
     live: Tensor,
     past: Past,
     images: _Images,
+    layer_rows: Tensor | None,
     every_layer: bool | None,
     prompt: Prompt | None,
 ) -> list[Tensor]:
@@ -295,6 +311,8 @@ def _run_layers(
     batch = batch._replace(
         image_features=images.at(rows, embeddings), longest_context=live.shape[1]
     )
+    if layer_rows is not None:
+        batch = batch._replace(layer_rows=layer_rows.reshape(sequences * new, -1)[rows])
     is_plain = has_padding == skips_padding and not (every_layer or images.features)
     is_graphed = past.is_home and is_plain and len(rows) <= GRAPHED_ROWS[-1]
     if new > 1 or skips_padding or is_graphed:

@@ -62,6 +62,11 @@ _KNOWN_ARGUMENTS = (
     "video_grid_thw",
     "second_per_grid_ts",
     "image_sizes",
+    "image_position_ids",
+    "video_position_ids",
+    "num_frames_per_video",
+    "input_features",
+    "input_features_mask",
     "vision_feature_layer",
     "vision_feature_select_strategy",
 )
@@ -210,7 +215,7 @@ def _read_head(model: Any, reading: Reading) -> Head:
     names = names_in_method(cls, "forward")
     for name in sorted(reading.family.unexplained(reading.config) & names - _HEAD_SETTINGS):
         raise UnsupportedError(f"{cls.__name__} reads the config's {name}, which is unknown")
-    softcap = model.config.final_logit_softcapping if "final_logit_softcapping" in names else None
+    softcap = reading.config.final_logit_softcapping if "final_logit_softcapping" in names else None
     is_divided = reading.family.multipliers and "logits_scaling" in names
     divisor = model.config.logits_scaling if is_divided else None
     head = model.lm_head

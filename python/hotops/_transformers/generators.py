@@ -10,6 +10,7 @@ from hotops._transformers.subclassing import shipped_class
 # Multimodal models that, once the prompt is read, do nothing but call their decoder.
 _WRAPPERS = (
     "gemma3",
+    "gemma4",
     "llava",
     "mistral3",
     "qwen2_5_vl",

@@ -18,7 +18,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from hotops._layers import UnsupportedError
 from hotops._layers.obstacles import has_hooks
 from hotops._layers.reading import ACTIVATIONS
-from hotops._packed import PackedWeight
+from hotops._packed import PackedWeight, TransposedWeight
 from hotops._transformers.provenance import Survey, survey_of, survey_of_function
 from hotops._transformers.subclassing import shipped_class
 from hotops._transformers.watching import Watch
@@ -159,8 +159,10 @@ def code_obstacle(module: nn.Module, *surveys: Survey) -> str | None:
     return "has forward hooks" if has_hooks(module) else None
 
 
-def weight_obstacle(weight: Tensor, like: Tensor, is_projection: bool = False) -> str | None:
-    if type(weight) not in (nn.Parameter, PackedWeight):
+def weight_obstacle(
+    weight: Tensor, like: Tensor, is_projection: bool = False, by_columns: bool = False
+) -> str | None:
+    if type(weight) not in (nn.Parameter, PackedWeight, TransposedWeight):
         return f"is a {type(weight).__name__}, as after quantisation or sharding"
     if weight.device != like.device:
         return f"is on {weight.device}, while the embedding is on {like.device}"
@@ -169,15 +171,25 @@ def weight_obstacle(weight: Tensor, like: Tensor, is_projection: bool = False) -
     may_be_float32 = weight.ndim == 1 and not is_projection
     if weight.dtype != like.dtype and not (may_be_float32 and weight.dtype == torch.float32):
         return f"is {weight.dtype}, while the embedding is {like.dtype}"
-    if weight.layout != torch.strided or not weight.is_contiguous():
+    if weight.layout != torch.strided or not (weight.mT if by_columns else weight).is_contiguous():
         return "is not contiguous"
     return None
 
 
 def _weights_obstacle(module: nn.Module, like: Tensor) -> str | None:
     is_projection = isinstance(module, nn.Linear)
+    is_sigmoid_router = "e_score_correction_bias" in module._buffers  # It computes in float32.
+    is_transposed = getattr(module, "is_transposed", False) is True
     for name, weight in module._parameters.items():
-        if weight is not None and (reason := weight_obstacle(weight, like, is_projection)):
+        if weight is None:
+            continue
+        own_like = (
+            like.new_empty(0).float()
+            if is_sigmoid_router and weight.dtype == torch.float32
+            else like
+        )
+        by_columns = is_transposed and weight.ndim == 3
+        if reason := weight_obstacle(weight, own_like, is_projection, by_columns):
             return f"has a {name} that {reason}"
     return None
 

@@ -68,9 +68,13 @@ class Padding:
     def _attend(
         self, block: Any, columns: Columns, query: Tensor, gate: Tensor | None, cache: PagedCache
     ) -> Tensor:
-        out = query.new_zeros(query.shape)
+        out = query.new_zeros(
+            *query.shape[:2], block.latent.rank if block.latent else query.shape[2]
+        )
         keys, values = columns()
         if (mask := self._mask(keys.shape[2], block.window)) is not None:
+            if block.latent is not None:
+                keys, values = torch.cat([keys, values], dim=-1), keys
             padded = query[self._padded_rows].unflatten(0, self._columns.shape).transpose(1, 2)
             padded = self._masked_attention(block, padded, keys, values, mask)
             padded = padded.transpose(1, 2).flatten(0, 1)
@@ -100,13 +104,20 @@ class Padding:
         self, block: Attention, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor
     ) -> Tensor:
         group = block.query_heads // block.kv_heads
-        keys, values = keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1)
-        if self._is_eager or block.softcap:
+        if block.latent is None:
+            keys, values = keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1)
+        else:  # Its rows are too wide to copy for each head.
+            keys, values = keys.expand(-1, group, -1, -1), values.expand(-1, group, -1, -1)
+        if self._is_eager or block.softcap or block.sinks is not None:
             scores = query @ keys.mT * block.scale
             if block.softcap:
                 scores = (scores / block.softcap).tanh() * block.softcap
             scores = scores + (~mask).to(scores.dtype) * torch.finfo(scores.dtype).min
-            out = scores.softmax(-1, dtype=torch.float32).to(query.dtype) @ values
+            if block.sinks is not None:
+                sinks = block.sinks[:, None, None].expand(*scores.shape[:-1], 1)
+                scores = torch.cat([scores, sinks], dim=-1)
+            shares = scores.softmax(-1, dtype=torch.float32)[..., : keys.shape[2]]
+            out = shares.to(query.dtype) @ values
         else:
             out = torch.nn.functional.scaled_dot_product_attention(
                 query.contiguous(), keys, values, mask, scale=block.scale
@@ -116,6 +127,9 @@ class Padding:
 
 class _PaddedAttention(Attention):
     core: Callable[[Tensor, Tensor | None, PagedCache], Tensor]
+
+    def _expands(self, batch: Batch) -> bool:
+        return False  # Padded positions attend to the cache as it is.
 
     def _attend(
         self, query: Tensor, gate: Tensor | None, batch: Batch, cache: PagedCache

@@ -47,9 +47,9 @@ def install(model: nn.Module, may_be_meta: bool = False) -> PatchReport:
             replaced.update(counts)
 
     for module in names:
-        is_gemma3 = getattr(shipped_class(module), "__name__", "") == "Gemma3Model"
-        if is_gemma3 and module.get_submodule("language_model") in readings:
-            override(module, forward=forward.gemma3_forward)
+        is_gemma = getattr(shipped_class(module), "__name__", "") in ("Gemma3Model", "Gemma4Model")
+        if is_gemma and module.get_submodule("language_model") in readings:
+            override(module, forward=forward.gemma_forward)
         if not (path := path_to_decoder(module)):
             continue
         head = module.get_submodule("lm_head")

@@ -50,7 +50,9 @@ class Prompt(NamedTuple):
             for name, table in batch.tables.items()
         }
         positions = recording.fixed("positions", torch.arange(rows, device=hidden.device))
-        batch = Batch(positions, tables, recording.fixed("cu_seqlens", batch.cu_seqlens), rows)
+        layer_rows = None if batch.layer_rows is None else padded("layer rows", batch.layer_rows)
+        cu_seqlens = recording.fixed("cu_seqlens", batch.cu_seqlens)
+        batch = Batch(positions, tables, cu_seqlens, rows, layer_rows=layer_rows)
         past.state_slots = recording.fixed("state slots", past.state_slots)
         places = [
             Pages(

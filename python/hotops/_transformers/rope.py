@@ -13,6 +13,7 @@ class Rope(NamedTuple):
     layer_types: list[str]  # of the native attention blocks; "" where all layers rotate alike
     multimodal: bool
     query_growth: QueryGrowth | None
+    repeats: bool = True  # the module gives each angle twice
 
     @property
     def depends_on_length(self) -> bool:
@@ -35,7 +36,7 @@ class Rope(NamedTuple):
         tables = {}
         for layer_type in self.layer_types:
             cos, sin = self.embeddings(like, position_ids, layer_type)
-            half = cos.shape[-1] // 2
+            half = cos.shape[-1] // (2 if self.repeats else 1)
             tables[layer_type] = torch.cat([cos[..., :half], sin[..., :half]], dim=-1)
         if self.query_growth:
             tables[QUERY_SCALES] = self.query_growth.table(position_ids)

@@ -39,7 +39,8 @@ class Verifier:
         if idle is not None and self._states:
             self._live_slots.masked_fill_(idle[:, None], -1)
         hidden = reading.embedding_scale(reading.embed(tokens.flatten()))
-        hidden = reading.decoder(hidden, *self._stretch.ahead(range(tokens.shape[1])))
+        batch, pasts = self._stretch.ahead(range(tokens.shape[1]))
+        hidden = reading.decoder(hidden, reading.with_tokens(batch, tokens.flatten()), pasts)
         states = torch.empty_like(hidden)
         logits = hidden.new_empty(len(hidden), self._loop.logits.shape[1])
         self._loop.head.project(hidden, reading.decoder, logits, states)

@@ -21,6 +21,7 @@ from hotops._layers.dense import Scale
 from hotops._layers.families import Family
 from hotops._layers.foreign import Function
 from hotops._layers.obstacles import require
+from hotops._layers.reading import has_layer_embedding
 from hotops._vllm.rope import Rope
 
 # From a residual stream that it may overwrite, positions and image features, to the result.
@@ -34,6 +35,7 @@ class Convention(ABC):
         self.decoder, self.family, self.config = decoder, family, config
         self._query_growth: QueryGrowth | None = None
         self._embedding_scale = Scale()
+        self._layer_rows: Tensor | None = None
         if family.multipliers and get_pp_group().is_first_rank:
             self._embedding_scale = Scale(config.model_config.hf_text_config.embedding_multiplier)
 
@@ -58,6 +60,17 @@ class Convention(ABC):
 
     @abstractmethod
     def _rotations(self) -> Rope: ...
+
+    def layer_rows(self, tokens: int) -> Tensor:
+        """This step's rows of the embedding for each layer. They stay in one place, for graphs."""
+        assert self._layer_rows is not None
+        return self._layer_rows[:tokens]
+
+    def _keep_layer_rows(self, rows: Tensor) -> None:
+        if self._layer_rows is None:
+            most = self.config.scheduler_config.max_num_batched_tokens
+            self._layer_rows = rows.new_empty(most, rows[0].numel())
+        self.layer_rows(len(rows)).copy_(rows.flatten(1))
 
     def _every_position(self) -> Tensor:
         # A run that only measures numbers all the tokens of a batch as one sequence.
@@ -86,16 +99,21 @@ class _VllmClasses(Convention):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._ropes: dict[str, Any] = {}
+        if "embedding" in self.decoder._modules:  # gpt-oss's name for it
+            vars(self.decoder)["embed_tokens"] = self.decoder.embedding
 
     def forward(self, run: Run) -> Callable[..., Any]:
         is_last_stage = get_pp_group().is_last_rank
-        has_residual = any(map(_takes_residual, self.decoder.layers))
+        has_residual = any(map(_takes_residual, self.decoder.layers)) and not self.family.layer_ends
+        has_layer_rows = has_layer_embedding(self.decoder)
 
         def forward(
             input_ids: Tensor | None,
             positions: Tensor,
             intermediate_tensors: Any = None,
             inputs_embeds: Tensor | None = None,
+            per_layer_inputs: Tensor | None = None,
+            *,
             deepstack_input_embeds: Any = None,
             **others: Any,
         ) -> Any:
@@ -110,6 +128,13 @@ class _VllmClasses(Convention):
             else:
                 hidden = self.decoder.embed_input_ids(input_ids)
                 positions = positions if positions.ndim == 1 else positions[0]  # Text has one axis.
+            if has_layer_rows:
+                if inputs_embeds is None:
+                    per_layer_inputs = self.decoder.get_per_layer_inputs(input_ids)
+                if per_layer_inputs is None:
+                    _refuse_if_given({"inputs_embeds without per_layer_inputs": inputs_embeds})
+                else:
+                    self._keep_layer_rows(per_layer_inputs)
             features = (
                 [
                     deepstack_input_embeds[f"deepstack_input_embeds_{layer}"]
@@ -128,6 +153,8 @@ class _VllmClasses(Convention):
         known = {*inspect.signature(forward).parameters, "t_cond"}
         if not self.family.deepstack:  # Granite's vision model means something else by it.
             known.remove("deepstack_input_embeds")
+        if not self.family.layer_ends:
+            known.remove("per_layer_inputs")
         for name, parameter in inspect.signature(self.decoder.forward).parameters.items():
             is_known = name in known or parameter.kind == parameter.VAR_KEYWORD
             require(is_known, self.decoder, f"takes {name}, which hotops does not know")
@@ -161,13 +188,16 @@ class _VllmClasses(Convention):
         names = inspect.signature(type(module).forward).parameters
 
         def call(x: Tensor) -> Tensor:
-            arguments = {"hidden_states": x}
+            arguments: dict[str, Any] = {"hidden_states": x}
             if "positions" in names:
                 arguments["positions"] = self.positions
+            if "llama_4_scaling" in names:  # A config that has one keeps the whole decoder vLLM's.
+                arguments["llama_4_scaling"] = None
             if "output" in names:
                 arguments["output"] = torch.empty_like(x)
             result = module(**arguments)
-            return arguments.get("output", result)
+            y: Tensor = arguments.get("output", result)
+            return y
 
         return call
 
@@ -177,7 +207,7 @@ class _VllmClasses(Convention):
 
         def call(x: Tensor) -> Tensor:
             update, residual = layer(positions=self.positions, hidden_states=x, residual=None)
-            return reduce(update).add(residual)
+            return reduce(update) if residual is None else reduce(update).add(residual)
 
         return call
 
@@ -210,6 +240,9 @@ class _TransformersClasses(Convention):
 
         has_cores = any("attn" in module._modules for module in self.decoder.modules())
         require(has_cores, self.decoder, "is handed its attention layers with each call")
+        family = self.family
+        is_usual = not (family.layer_ends or family.sinks or family.sigmoid_routing)
+        require(is_usual, self.decoder, "is transformers' class, and hotops reads only vLLM's")
         require(not self.family.multimodal_rope, self.decoder, "has positions on three axes")
         return forward
 

@@ -15,11 +15,12 @@ import torch
 from torch import Tensor, nn
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
-from hotops._loading.assembly import INTEGER_CHECKPOINTS, gathered
+from hotops._loading.assembly import gathered, int8_encodings_of
 from hotops._loading.pieces import Piece, in_whole_slabs, row_ranges, take_columns, take_rows
 from hotops._loading.schemes import Layer, is_needed, is_quantised
 from hotops._vllm import coverage, fp8_cache
 from hotops._vllm.shares import Share, parts_of, shares_of_expert, shares_of_matrix
+from hotops._vllm.stacked_experts import StackedExperts
 from hotops._vllm.weights import multiply_with_hotops
 
 Weights = Iterable[tuple[str, Tensor]]
@@ -38,7 +39,8 @@ def pack_when_loaded(model: Any, config: Any) -> None:
 def rounding_encodings(config: Any) -> tuple[str, ...]:
     """Those whose products may round their inputs to 8 bits."""
     options, is_cpu = config.additional_config, config.device_config.device_type == "cpu"
-    encodings = INTEGER_CHECKPOINTS if options.get("hotops_int8_activations", is_cpu) else ()
+    rounds_to_int8 = options.get("hotops_int8_activations", is_cpu)
+    encodings = int8_encodings_of(config.model_config.hf_text_config) if rounds_to_int8 else ()
     allows_fp8 = coverage.scheme_of(config).allows_fp8_activations
     rounds_to_fp8 = allows_fp8 and options.get("hotops_fp8_activations", True)
     return (*encodings, "e4m3") if rounds_to_fp8 else encodings
@@ -86,13 +88,16 @@ class _Loading:
         self._shares: dict[str, dict[Hashable, tuple[Layer, Share]]] = {}  # by the weight's name
         self._shared_out: set[str] = set()  # weights that have a share for each of their parts
         self._packed: dict[str, Tensor] = {}
+        self._stacked = StackedExperts(model, self._rounding_encodings)
 
     def run(self, load_weights: Callable[[Weights], Any], weights: Weights) -> Any:
         names = [name for name, _ in self._model.named_parameters() if self._is_matrix(name)]
         loaders = {name: self._model.get_parameter(name).weight_loader for name in names}  # type: ignore[attr-defined]
         for name, loader in loaders.items():
             self._set_loader(name, functools.partial(self._load, name, loader))
-        loaded = load_weights(self._with_tickets(weights))
+        loaded = load_weights(self._with_tickets(x for x in weights if not self._stacked.takes(*x)))
+        self._stacked.finish()
+        self._packed |= self._stacked.packed
         for name, loader in loaders.items():
             self._set_loader(name, loader)
             if name in self._shares:

@@ -22,7 +22,9 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 from vllm.model_executor.utils import set_weight_attrs
 
+from hotops._layers import ObstacleError
 from hotops._ops.moe import fused_experts
+from hotops._vllm.weights import epilogue_of
 
 
 class PackedConfig(QuantizationConfig):
@@ -81,11 +83,12 @@ class PackedExpertsMethod(FusedMoEMethodBase):
         params_dtype: torch.dtype,
         **attributes: Any,
     ) -> None:
-        if self.moe.has_bias or self.moe.activation.value != "silu":
+        try:
+            epilogue_of(layer)
+        except ObstacleError as reason:
             raise NotImplementedError(
-                "hotops packs only SwiGLU experts without biases; "
-                "set HOTOPS_DISABLE=1 to run this model on vLLM alone"
-            )
+                f"{reason}; set HOTOPS_DISABLE=1 to run this model on vLLM alone"
+            ) from None
         matrices = {
             "w13_weight": (2 * intermediate_size_per_partition, hidden_size),
             "w2_weight": (hidden_size, intermediate_size_per_partition),
@@ -94,6 +97,11 @@ class PackedExpertsMethod(FusedMoEMethodBase):
             weight = _placeholder((num_experts, *matrix), params_dtype)
             layer.register_parameter(name, nn.Parameter(weight, requires_grad=False))
             set_weight_attrs(getattr(layer, name), attributes)
+            if self.moe.has_bias:
+                bias = nn.Parameter(
+                    torch.full(weight.shape[:2], torch.nan, dtype=params_dtype), False
+                )
+                layer.register_parameter(name.replace("weight", "bias"), bias)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None
@@ -103,7 +111,8 @@ class PackedExpertsMethod(FusedMoEMethodBase):
     ) -> Tensor:
         """For a block that stays vLLM's, which does the routing and the shared expert itself."""
         ids = topk_ids if layer.expert_map is None else layer.expert_map[topk_ids]
-        return fused_experts(x, topk_weights.float(), ids.int(), layer.w13_weight, layer.w2_weight)
+        weights = layer.w13_weight, layer.w2_weight
+        return fused_experts(x, topk_weights.float(), ids.int(), *weights, **epilogue_of(layer))
 
 
 def _placeholder(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

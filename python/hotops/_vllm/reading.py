@@ -1,5 +1,6 @@
 """Where vLLM's modules keep what the shared reader asks for."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,15 +12,18 @@ from vllm.distributed import (
     tensor_model_parallel_all_reduce,
 )
 from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
-from vllm.model_executor.models.utils import PPMissingLayer
+from vllm.model_executor.models.utils import PPMissingLayer, extract_layer_index
 
 from hotops._layers import Decoder, DeltaNet, ObstacleError, Projection
 from hotops._layers.dense import AnyNorm
 from hotops._layers.foreign import Function
+from hotops._layers.moe import Experts
 from hotops._layers.obstacles import require
-from hotops._layers.reading import AttentionFacts, ExpertFacts, Reader
+from hotops._layers.reading import AttentionFacts, Reader
+from hotops._ops.moe import RoutingRule
 from hotops._vllm import coverage
 from hotops._vllm.conventions import Convention
+from hotops._vllm.weights import epilogue_of
 
 _ENGINE_PACKAGES = ("vllm.", "transformers.", "torch.nn.")
 _PIPELINE_HOOK = "_inject_intermediate_hidden_states"  # It hands on what `forward` is given.
@@ -27,6 +31,17 @@ _PIPELINE_HOOK = "_inject_intermediate_hidden_states"  # It hands on what `forwa
 _FUSED_EXPERTS = "vllm_model_executor_models_transformers_fusers_moe__run_moe"
 
 _GATED_ACTIVATIONS = {"SiluAndMul": "silu", "GeluAndMul": "gelu"}
+
+_DECODER_PARTS = ("embed_tokens", "embedding", "layers", "norm", "rotary_emb")
+# Gemma 4's. The first two only group the others, for the compiler.
+_PER_LAYER_PARTS = (
+    "self_decoder",
+    "cross_decoder",
+    "embed_tokens_per_layer",
+    "per_layer_model_projection",
+    "per_layer_projection_norm",
+)
+_PER_LAYER_SCALES = ("embed_scale_per_layer", "per_layer_input_scale", "per_layer_projection_scale")
 
 # The attributes of vLLM's modules that would change their arithmetic, and their usual values.
 _USUAL_ATTENTION = {"dual_chunk_attention_config": None}
@@ -38,6 +53,8 @@ _USUAL_EXPERTS = {
     "custom_routing_function": None,
     "routed_scaling_factor": 1.0,
     "swiglu_limit": None,
+    "swiglu_alpha": None,
+    "swiglu_beta": None,
     "e_score_correction_bias": None,
     "apply_router_weight_on_input": False,
     "w13_bias": None,
@@ -55,13 +72,24 @@ class VllmReader(Reader):
         self._reduce = tensor_model_parallel_all_reduce if is_split else None
 
     def read_decoder(self) -> Decoder:
-        module = self.take(self._convention.decoder, "normalizer")
+        has_ends, config = self.family.layer_ends, self._config
+        module = self.take(self._convention.decoder, "normalizer", *_PER_LAYER_SCALES * has_ends)
+        skips_rows = getattr(module, "fast_prefill_enabled", False)
+        require(not skips_rows, module, "uses --kv-sharing-fast-prefill")
+        is_scaled = self.family.latent_attention and config.model_config.dtype == torch.float16
+        require(not is_scaled, module, "scales its residual stream down in float16")
         # Some classes build the last norm in every stage of a pipeline.
         norm = module.norm if get_pp_group().is_last_rank else None
         for name, child in module.named_children():
-            is_known = name in ("embed_tokens", "layers", "norm", "rotary_emb")
+            is_known = name in _DECODER_PARTS + _PER_LAYER_PARTS * has_ends
             require(is_known or not list(child.parameters()), module, f"has an unknown {name}")
-        return self.read(layers_of(module), norm)
+        decoder = self.with_layer_embedding(self.read(layers_of(module), norm), module)
+        if decoder.layer_embedding is None:
+            return decoder
+        is_whole = get_pp_group().world_size == 1
+        require(is_whole, module, "passes an embedding for each layer along a pipeline")
+        embedding = decoder.layer_embedding._replace(kept_rows=self._convention.layer_rows)
+        return decoder._replace(layer_embedding=embedding)
 
     def obstacle(self, module: nn.Module) -> str | None:
         if module not in self._obstacles:
@@ -90,6 +118,10 @@ class VllmReader(Reader):
         return "gelu_tanh" if is_tanh else _GATED_ACTIVATIONS[name]
 
     def attention_facts(self, module: Any) -> AttentionFacts:
+        is_latent = self.family.latent_attention
+        require(
+            not is_latent, module, "is latent attention, whose cache only vLLM's back ends keep"
+        )
         rotates, core = self.rotates(module), module.attn
         expected = {"attn_output_gate": self.family.gated_attention, "use_rope": rotates}
         _require_usual(module, _USUAL_ATTENTION | expected)
@@ -110,6 +142,7 @@ class VllmReader(Reader):
             getattr(core.impl, "logits_soft_cap", None) or 0.0,
             self._convention.queries_grow(module),
             attend=core if reason else None,
+            source=self._source_of(core),
         )
 
     def delta_net(self, module: Any, norm: AnyNorm, post_norm: AnyNorm | None) -> DeltaNet:
@@ -124,24 +157,41 @@ class VllmReader(Reader):
         )
         return super().delta_net(module, norm, post_norm)
 
-    def expert_facts(self, block: Any) -> ExpertFacts:
+    def _source_of(self, core: Any) -> int | None:
+        name = core.kv_sharing_target_layer_name
+        return extract_layer_index(name) if name and self.family.may_share_cache else None
+
+    def experts(self, block: Any) -> Experts:
         if reason := coverage.experts_obstacle(self._config):
             raise ObstacleError(block, reason)
-        experts = block.experts.routed_experts
-        for module in (block.experts, experts):
+        runner, experts, family = block.experts, block.experts.routed_experts, self.family
+        for module in (runner, experts):
             if reason := self.obstacle(module):
                 raise ObstacleError(module, reason)
-        self.account_for(block.experts)
-        for module in (block, block.experts, experts):
-            _require_usual(module, _USUAL_EXPERTS)
-        require(experts.activation.value == "silu", block, "has experts that are not SwiGLU")
-        return ExpertFacts(
+        self.account_for(runner)
+        usual = dict(_USUAL_EXPERTS)
+        if family.sigmoid_routing:
+            usual |= {
+                "scoring_func": "sigmoid",
+                "use_grouped_topk": True,
+                "is_fused_shared_expert_enabled": False,
+            }
+            del usual["routed_scaling_factor"], usual["e_score_correction_bias"]
+        if family.clamped_experts:
+            del usual["w13_bias"], usual["w2_bias"]
+        if family.layer_ends:  # That function applies the router's scale for each expert.
+            usual["custom_routing_function"] = block.router.routing_function
+        for module in (block, runner, experts):
+            _require_usual(module, usual)
+        return Experts(
             experts.w13_weight,
             experts.w2_weight,
             experts.top_k,
             experts.renormalize,
             _first_expert(block, experts.expert_map),
             self._reduce,
+            _sigmoid_rule(block) if family.sigmoid_routing else RoutingRule(),
+            **epilogue_of(experts),
         )
 
     def call(self, module: Any) -> Function:
@@ -160,10 +210,21 @@ class VllmReader(Reader):
             return "is not causal"
         if core.kv_cache_dtype not in ("auto", *coverage.FP8_CACHES):
             return f"has a KV cache in {core.kv_cache_dtype}"
-        has_extras = core.has_sink or core.kv_sharing_target_layer_name
+        is_shared = core.kv_sharing_target_layer_name and not self.family.may_share_cache
+        has_extras = is_shared or core.has_sink != self.family.sinks
         if type(core).__name__ != "Attention" or has_extras or core.impl.alibi_slopes is not None:
             return "is not plain attention"
-        return self.obstacle(core) or coverage.attention_obstacle(self._config)
+        return self.obstacle(core) or coverage.attention_obstacle(self._as_the_user_set_it())
+
+    def _as_the_user_set_it(self) -> Any:
+        """For Gemma 4's two head sizes, vLLM names Triton's back end in the place of none."""
+        backend = self._config.attention_config.backend
+        if not self.family.may_share_cache or getattr(backend, "name", None) != "TRITON_ATTN":
+            return self._config
+        config = copy.copy(self._config)
+        config.attention_config = copy.copy(config.attention_config)
+        config.attention_config.backend = None
+        return config
 
     def _summed(self, module: Any, function: Function) -> Function:
         """Some modules leave the sum over the ranks to the next norm, which is hotops' here."""
@@ -204,6 +265,13 @@ def _require_usual(module: Any, usual: dict[str, Any]) -> None:
         actual = getattr(module, name, value)
         is_usual = actual is None if value is None else actual == value
         require(is_usual, module, f"has a {name} that hotops does not follow")
+
+
+def _sigmoid_rule(block: Any) -> RoutingRule:
+    experts, bias = block.experts.routed_experts, block.gate.e_score_correction_bias
+    require(bias is not None, block, "ranks each group of experts by its best one")
+    groups = experts.num_expert_group, experts.topk_group
+    return RoutingRule("sigmoid", bias, *groups, block.routed_scaling_factor)
 
 
 def _first_expert(block: Any, expert_map: Tensor | None) -> int:

@@ -55,12 +55,17 @@ def shares_of_expert(
     expert = expert_id if owner.expert_map is None else int(owner.expert_map[expert_id])
     if expert < 0:
         return {}
-    _, hidden, own = owner.w2_weight.shape
-    inner = own * owner.moe_config.tp_size
-    split = _of_rank(owner.moe_config, inner, own)
+    hidden, (inner, split) = owner.w2_weight.shape[1], inner_share(owner)
     if shard_id == "w2":
         return {(expert, shard_id): Share((hidden, inner), range(hidden), split)}
     return {(expert, shard_id): Share((inner, hidden), split, range(hidden))}
+
+
+def inner_share(experts: Any) -> tuple[int, range]:
+    """The whole width of an expert, and this rank's part of it."""
+    own = experts.w2_weight.shape[2]
+    inner = own * experts.moe_config.tp_size
+    return inner, _of_rank(experts.moe_config, inner, own)
 
 
 def _of_rank(ranks: Any, whole: int, own: int, first: int = 0) -> range:

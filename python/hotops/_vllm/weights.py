@@ -6,7 +6,22 @@ from typing import Any
 from torch import Tensor, nn
 
 from hotops._layers import Decoder
+from hotops._layers.obstacles import require
 from hotops._ops.linear import linear
+from hotops._ops.moe import ClampedSwiGLU
+
+# vLLM's gpt-oss has these constants, whatever the config says.
+_ACTIVATIONS = {"silu": "silu", "gelu_tanh": "gelu_tanh", "swigluoai": ClampedSwiGLU(1.702, 7.0)}
+
+
+def epilogue_of(experts: Any) -> dict[str, Any]:
+    """The arguments with which the fused ops finish the products of vLLM's routed experts."""
+    name = experts.activation.value
+    require(
+        name in _ACTIVATIONS, experts, f"has the activation {name}, for which there is no kernel"
+    )
+    biases = {bias: getattr(experts, bias, None) for bias in ("w13_bias", "w2_bias")}
+    return {"activation": _ACTIVATIONS[name], "interleaved": name == "swigluoai", **biases}
 
 
 def keep_as_loaded(module: Any) -> None:
@@ -43,14 +58,16 @@ def _unpad(experts: Any) -> None:
     for weight, shape in (
         (experts.w13_weight, (2 * inner, hidden)),
         (experts.w2_weight, (hidden, inner)),
+        (getattr(experts, "w13_bias", None), (2 * inner,)),
+        (getattr(experts, "w2_bias", None), (hidden,)),
     ):
-        if weight.shape[1:] != shape:
+        if weight is not None and weight.shape[1:] != shape:
             weight.data = weight.new_empty(len(weight), *shape)
 
 
 def _tensors(value: object) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
-    elif isinstance(value, tuple | list):
-        for part in value:
+    elif isinstance(value, tuple | list | dict):
+        for part in value.values() if isinstance(value, dict) else value:
             yield from _tensors(part)
