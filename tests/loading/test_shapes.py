@@ -46,6 +46,39 @@ def test_the_checkpoints_layers_are_packed_and_tuned(device, monkeypatch, name):
         find_model(name, device, quantize="int8")
 
 
+_FEW = dict(
+    vocab_size=512, hidden_size=64, intermediate_size=64, num_hidden_layers=2, pad_token_id=0
+)
+_EXPERTS = dict(moe_intermediate_size=32)
+
+
+@pytest.mark.parametrize(
+    ("name", "smaller"),
+    [
+        ("gpt-oss-20b-mxfp4", {}),
+        ("gemma-4-26b-a4b", _EXPERTS),
+        ("glm-4.7-flash", _EXPERTS),
+        ("qwen3-vl-8b", {}),
+        ("phi-4", dict(hidden_size=320)),
+    ],
+)
+def test_the_other_families_run_and_are_tuned(device, monkeypatch, name, smaller):
+    """Their heads keep the published sizes."""
+    monkeypatch.setitem(SHAPES, name, SHAPES[name] | _FEW | smaller)
+    model = find_model(name, device)
+    packed = [x for x in model.parameters() if isinstance(x, hotops.PackedWeight)]
+    assert len(packed) == 4 * name.endswith("mxfp4")
+    assert all(0.015 < weight.dequantize().std() < 0.025 for weight in packed)
+    assert hotops.patch(model).skipped == {}
+    assert model(torch.arange(9, device=device)[None]).logits.isfinite().all()
+
+    excerpt = Excerpt(find_config(name), Random(torch.device(device), torch.bfloat16))
+    with _control.trace() as launches:
+        excerpt.layers(Request("decode", 2, 16)).run()
+        excerpt.layers(Request("prefill", 1, 70)).run()
+    assert {"paged_attention", "flash_attn_with_block_tables"} <= {x.op for x in launches}
+
+
 def test_the_likeliest_tokens_do_not_tie(monkeypatch):
     monkeypatch.setattr(random_packed, "_POOL_SLABS", 2)
     monkeypatch.setattr(random_packed, "_DISTINCT_HEAD_SLABS", 32)

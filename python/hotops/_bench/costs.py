@@ -92,9 +92,10 @@ def _attention(arguments: Arguments) -> Cost:
     for length, count in zip(lengths, counts, strict=True):
         keys += min(length, window + count - 1)
         pairs += sum(min(seen, window) for seen in range(length - count + 1, length + 1))
+    is_latent = arguments["value_cache"].data_ptr() == arguments["key_cache"].data_ptr()
     return Cost(
-        read=2 * keys * arguments["key_cache"][0, 0].nbytes,
-        flops=4 * pairs * arguments["query"][0].numel(),
+        read=(1 if is_latent else 2) * keys * arguments["key_cache"][0, 0].nbytes,
+        flops=2 * pairs * (arguments["query"][0].numel() + arguments["out"][0].numel()),
     )
 
 

@@ -4,6 +4,7 @@ Packing runs on the CPU, and would take minutes for a large model. But a packed 
 slabs that stand alone, so a few hundred are packed, and the device copies them in a random order.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -80,18 +81,21 @@ class RandomPacked:
 
     def _slabs(self, kind: Kind, depth: int, count: int, spread: float) -> tuple[Tensor, Format]:
         matrix = self._matrix(kind, count * SLAB_ROWS, depth, spread)
-        format = matrix.format(matrix.encoding in self._rounding)
+        format = matrix.format(("int4" if kind == "mxfp4" else matrix.encoding) in self._rounding)
         packed = torch.empty(format.nbytes, dtype=torch.uint8, device="cpu")
         matrix.pack_into(packed, format)
         return packed.to(self._device).view(count, -1), format
 
     def _matrix(self, kind: Kind, rows: int, depth: int, spread: float) -> Quantised:
-        encoding = {"nvfp4": "e2m1", "int4": "int4"}.get(kind, "e4m3")
+        encoding = {"nvfp4": "e2m1", "mxfp4": "e2m1", "int4": "int4"}.get(kind, "e4m3")
         codes = random_codes(encoding, (rows, depth), self._generator)
         scale = spread / CODE_SPREADS[encoding]
         whole = torch.full((rows, 1), scale, dtype=torch.float32, device=self._device)
         if kind == "tensor fp8":
             return Quantised(codes, whole, encoding, depth)
+        if kind == "mxfp4":  # Its scales are powers of two, by their exponents plus 127.
+            exponents = codes.new_full((rows, -(-depth // 32)), 127 + round(math.log2(scale)))
+            return Quantised(codes, exponents, encoding, 32)
         group_size = 16 if kind == "nvfp4" else GROUP_SIZE
         # The rows of a block share its scale.
         factors = whole.new_empty(1 if kind == "block fp8" else rows, -(-depth // group_size))

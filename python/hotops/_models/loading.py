@@ -9,13 +9,19 @@ from typing import Any
 import torch
 import transformers
 
-from hotops._loading.assembly import empty_model, quantize_in_place, set_weight, with_packed_weights
+from hotops._loading.assembly import (
+    by_rows,
+    empty_model,
+    quantize_in_place,
+    set_weight,
+    with_packed_weights,
+)
 from hotops._loading.draft import DraftWeights, offer_draft_layer, set_parameter
 from hotops._loading.routes import load_packed, open_checkpoint, split_gguf_name
 from hotops._measuring.random_packed import SPREAD, RandomPacked
 from hotops._models.diagnosis import diagnose
-from hotops._models.recipes import Recipe, recipe_of
-from hotops._models.shapes import SHAPES, shape_config
+from hotops._models.recipes import Kind, Recipe, recipe_of
+from hotops._models.shapes import SHAPES, for_text, shape_config
 from hotops._transformers import PatchReport, patch_quietly
 from hotops._transformers.drafting import DRAFT
 
@@ -35,7 +41,7 @@ def find_model(
     if config := shape_config(name, layers):
         if quantize and recipe_of(config):
             raise ValueError(f"quantize is {quantize!r}, but {name} is quantised already")
-        model = random_model(config, torch.device(device), dtype or torch.bfloat16)
+        model = random_model(for_text(config), torch.device(device), dtype or torch.bfloat16)
         return quantize_in_place(model, quantize) if quantize else model
     with loading(name, f"a built-in shape ({', '.join(SHAPES)}), {_CHECKPOINT}"):
         if dtype is None and split_gguf_name(name)[1] is None:
@@ -84,10 +90,15 @@ def _filled(model: Any, recipe: Recipe, device: torch.device, dtype: torch.dtype
             set_weight(model, name, torch.empty_like(like, device=device))
     model.apply(model._init_weights)  # The weights to be packed are still on the meta device.
     packed = RandomPacked(device, dtype)
-    for name, like in weights.items():
+    for name in weights:
         if kind := recipe.kind_of(name):
-            set_weight(model, name, packed.like(name, kind, like))
+            set_random_packed(model, name, packed, kind)
     return with_packed_weights(model)
+
+
+def set_random_packed(model: Any, name: str, packed: RandomPacked, kind: Kind) -> None:
+    like = by_rows(model.config, name, model.get_parameter(name))
+    set_weight(model, name, by_rows(model.config, name, packed.like(name, kind, like)))
 
 
 class _RandomDraft(DraftWeights):

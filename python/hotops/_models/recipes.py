@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
-Kind = Literal["block fp8", "tensor fp8", "nvfp4", "int4"]
+Kind = Literal["block fp8", "tensor fp8", "nvfp4", "mxfp4", "int4"]
 
 GROUP_SIZE = 128
 
@@ -17,7 +17,7 @@ _FEED_FORWARD = re.compile(r"\.mlp\.(.*\.)?(\w+_proj(\.weight)?|w13_weight|w2_we
 
 
 class Recipe(NamedTuple):
-    mixers: Kind
+    mixers: Kind | None
     feed_forward: Kind
     head: Kind | None
     quantization_config: Callable[[Any], dict[str, Any]]  # from the decoder's config
@@ -74,10 +74,21 @@ def _llama_gptq(config: Any) -> dict[str, Any]:
     }
 
 
+def _gpt_oss_mxfp4(config: Any) -> dict[str, Any]:
+    plain = [
+        "model.layers.*.self_attn",
+        "model.layers.*.mlp.router",
+        "model.embed_tokens",
+        "lm_head",
+    ]
+    return {"quant_method": "mxfp4", "modules_to_not_convert": plain}
+
+
 RECIPES = {
     "qwen-fp8": Recipe("block fp8", "block fp8", None, _qwen_fp8),
     "nvidia-nvfp4": Recipe("tensor fp8", "nvfp4", "nvfp4", _qwen_nvfp4),
     "gptq-int4": Recipe("int4", "int4", None, _llama_gptq),
+    "gpt-oss-mxfp4": Recipe(None, "mxfp4", None, _gpt_oss_mxfp4),
 }
 
 

@@ -22,9 +22,9 @@ from hotops._layers.families import NAMES
 from hotops._loading.assembly import set_weight
 from hotops._measuring.requests import Request
 from hotops._measuring.workloads import PAGE_SIZE, Random, sample
-from hotops._models.loading import loading, weight_bytes_under
+from hotops._models.loading import loading, set_random_packed, weight_bytes_under
 from hotops._models.recipes import Recipe, recipe_of
-from hotops._models.shapes import SHAPES
+from hotops._models.shapes import SHAPES, for_text
 from hotops._ops import sampling
 from hotops._transformers.generators import path_to_decoder
 from hotops._transformers.reading import read_decoder
@@ -41,7 +41,7 @@ class Step(NamedTuple):
 
 def find_config(name: str) -> Any:
     if shape := SHAPES.get(name.lower()):
-        return transformers.AutoConfig.for_model(**shape)
+        return for_text(transformers.AutoConfig.for_model(**shape))
     with loading(name, f"a built-in shape ({', '.join(SHAPES)}), a folder or a name on the Hub"):
         return transformers.AutoConfig.from_pretrained(name).get_text_config()
 
@@ -69,6 +69,7 @@ class Excerpt:
         self._decoder, self._norm, self._rope = reading.decoder, reading.decoder.norm, reading.rope
         self._head = Projection([model.get_output_embeddings().weight])
         self._random = random
+        self._layer_width = getattr(reading.embed_layers, "embedding_dim", 0)
 
     def layers(self, request: Request) -> Step:
         random, decoder = self._random, self._decoder
@@ -82,6 +83,10 @@ class Excerpt:
             new,
             longest_context=request.context,
         )
+        if self._layer_width:
+            batch = batch._replace(
+                layer_rows=random.normal(len(batch.positions), self._layer_width)
+            )
         table = random.shuffled(request.batch * -(-request.context // PAGE_SIZE))
         table = table.view(request.batch, -1)
         slots = table[:, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
@@ -113,6 +118,8 @@ class Excerpt:
         if isinstance(mixer, Attention):
             shape = pages.block_tables.numel(), PAGE_SIZE, mixer.kv_heads, mixer.head_size
             keys, values = normal(*shape), normal(*shape)
+            if mixer.latent is not None:
+                keys, values = torch.cat([keys, values], dim=3).chunk(2, dim=3)
             return PagedCache(keys, values, keys, values, pages)
         assert isinstance(mixer, DeltaNet)
         channels, taps = mixer.conv_weight.shape
@@ -125,10 +132,10 @@ class Excerpt:
 def _fill(model: Any, recipe: Recipe | None, random: Random) -> None:
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
-            module._buffers[name] = torch.empty_like(buffer, device=random.device)
+            module._buffers[name] = torch.ones_like(buffer, device=random.device)
     for name, like in list(model.named_parameters()):
         if kind := recipe and recipe.kind_of(name):
-            set_weight(model, name, random.packed.like(name, kind, like))
+            set_random_packed(model, name, random.packed, kind)
         else:
             set_weight(
                 model, name, (random.weight if like.dim() > 1 else random.normal)(*like.shape)

@@ -11,7 +11,7 @@ import transformers
 from hotops._loading.assembly import empty_model
 from hotops._models.loading import loading, weight_bytes_under
 from hotops._models.recipes import recipe_of
-from hotops._models.shapes import SHAPES
+from hotops._models.shapes import SHAPES, for_text
 from hotops._vllm_patch.request import Workload
 
 _FLOAT_BYTES = 4
@@ -46,10 +46,12 @@ class Model:
         self._name, self._cards = name, cards
         with loading(name, "a built-in shape, a config.json, its folder or a name on the Hub"):
             if shape := SHAPES.get(name.lower()):
-                self._whole = transformers.AutoConfig.for_model(**shape)
+                self._whole = for_text(transformers.AutoConfig.for_model(**shape))
             else:
                 self._whole = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         self._config = self._whole.get_text_config()
+        if getattr(self._config, "is_heterogeneous", False):
+            raise ValueError(f"the layers of {name} differ in their sizes, and a plan has only one")
 
         self._heads = self._figure("num_attention_heads")
         self._hidden = self._figure("hidden_size")
