@@ -1,5 +1,6 @@
 """Every family gives transformers' results through vLLM's engine, on hotops' kernels."""
 
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -8,10 +9,12 @@ from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 from vllm.v1.core.sched.scheduler import Scheduler
 
 from hotops import _control
-from hotops._vllm import backends, releases
+from hotops._vllm import backends, preview, releases
 from hotops._vllm.forward import FusedForward
+from hotops._vllm.report import WHOLE
 from loading import written_samples
 from tiny_models import CACHE_KINDS, FAMILIES
+from vllm_host.drafts import eagle3, verifies_drafts
 from vllm_host.engines import (
     HAS_RUNNER,
     HYBRID,
@@ -83,6 +86,15 @@ def test_latent_attention_stays_vllms_between_hotops_blocks(tmp_path, monkeypatc
     assert all("latent attention" in reason for reason in left.values())
     assert "ruled_topk" in {launch.kernel for launch in launches}
     assert_right(saved, outputs)
+
+
+@verifies_drafts
+def test_gemma4_stays_vllms_under_a_drafter_that_reads_its_layers(tmp_path, monkeypatch):
+    saved = checkpoint(tmp_path / "model", "gemma4_text", **AS_VLLM_BUILDS["gemma4_text"])
+    drafts = eagle3(tmp_path / "drafter", saved.model.config.hidden_size, taps=[0, 2, 3])
+    with_drafts = partial(preview.EngineArgs, speculative_config=drafts)
+    monkeypatch.setattr(preview, "EngineArgs", with_drafts)
+    assert "a drafter that reads its layers" in preview.preview(saved.folder).left[WHOLE]
 
 
 @packs_weights

@@ -36,7 +36,7 @@ class DecoderLayer(NamedTuple):
 class Decoder(NamedTuple):
     layers: list[DecoderLayer]
     norm: AnyNorm | None  # None before a pipeline's last stage
-    layer_ends: Mapping[int, LayerEnd] = {}
+    layer_ends: Mapping[int, LayerEnd] = {}  # by the index in `layers`
     layer_embedding: LayerEmbedding | None = None
 
     def __call__(

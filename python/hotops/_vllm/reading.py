@@ -76,6 +76,12 @@ class VllmReader(Reader):
         module = self.take(self._convention.decoder, "normalizer", *_PER_LAYER_SCALES * has_ends)
         skips_rows = getattr(module, "fast_prefill_enabled", False)
         require(not skips_rows, module, "uses --kv-sharing-fast-prefill")
+        # `Taps` runs slices of the layers, which lose their ends. An MTP layer shares caches.
+        drafts = config.speculative_config
+        looks_inside = drafts is not None and (
+            drafts.uses_aux_hidden_states or drafts.method == "mtp"
+        )
+        require(not (has_ends and looks_inside), module, "has a drafter that reads its layers")
         is_scaled = self.family.latent_attention and config.model_config.dtype == torch.float16
         require(not is_scaled, module, "scales its residual stream down in float16")
         # Some classes build the last norm in every stage of a pipeline.
