@@ -91,31 +91,6 @@ class Barrier {
 
 HOTOPS_DEVICE void publish_barriers() { cutlass::arch::fence_barrier_init(); }
 
-// A cluster_arrive() that orders no memory, and so does not wait for stores to global memory.
-HOTOPS_DEVICE void cluster_arrive_relaxed() { __cluster_barrier_arrive_relaxed(); }
-
-// A cluster_arrive() that publishes only what this thread wrote to its block's shared memory.
-HOTOPS_DEVICE void cluster_arrive_sharing() {
-#if CUDART_VERSION >= 12080
-  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
-  cluster_arrive_relaxed();
-#else
-  cluster_arrive();
-#endif
-}
-
-// The pack at the same place in the shared memory of the cluster's block `rank`.
-HOTOPS_DEVICE uint4 load_from_block(const void* own, int rank) {
-  uint4 pack;
-  asm volatile(
-      "{ .reg .b32 a; mapa.shared::cluster.u32 a, %4, %5;"
-      " ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [a]; }"
-      : "=r"(pack.x), "=r"(pack.y), "=r"(pack.z), "=r"(pack.w)
-      : "r"(shared_address(own)), "r"(rank)
-      : "memory");
-  return pack;
-}
-
 // A place in a ring of stages. Consumers wait on full[stage] for `parity`, and producers on
 // empty[stage] for `parity ^ 1`. A ring may use fewer stages than it has barriers for.
 template <int Stages>

@@ -73,17 +73,12 @@ HOTOPS_DEVICE Word load_once(const Word* address) {
 // - reads of what was written two or more kernels ago, if the same op launched the kernel before.
 //   The next kernel starts only when all blocks of this one are past the wait, so by then every
 //   earlier kernel has ended.
-// A kernel that lets the next one start later calls admit_next_kernel() then. Both may be repeated.
-HOTOPS_DEVICE void admit_next_kernel() {
-#if __CUDA_ARCH__ >= 900
-  cudaTriggerProgrammaticLaunchCompletion();
-#endif
-}
-HOTOPS_DEVICE void await_previous_kernel(bool admits_next = true) {
+// It may be repeated.
+HOTOPS_DEVICE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   cudaGridDependencySynchronize();
+  cudaTriggerProgrammaticLaunchCompletion();
 #endif
-  if (admits_next) admit_next_kernel();
 }
 
 // A hint to bring whole packs into L2. It cannot make a later load stale.
@@ -105,10 +100,39 @@ HOTOPS_DEVICE void cluster_arrive() {
   __cluster_barrier_arrive();
 #endif
 }
+// This one orders no memory, and so does not wait for stores to global memory.
+HOTOPS_DEVICE void cluster_arrive_relaxed() {
+#if __CUDA_ARCH__ >= 900
+  __cluster_barrier_arrive_relaxed();
+#endif
+}
+// This one publishes only what the thread wrote to its block's shared memory.
+HOTOPS_DEVICE void cluster_arrive_sharing() {
+#if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12080
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  cluster_arrive_relaxed();
+#else
+  cluster_arrive();
+#endif
+}
 HOTOPS_DEVICE void cluster_wait() {
 #if __CUDA_ARCH__ >= 900
   __cluster_barrier_wait();
 #endif
+}
+
+// The pack at the same place in the shared memory of the cluster's block `rank`.
+HOTOPS_DEVICE uint4 load_from_block([[maybe_unused]] const void* own, [[maybe_unused]] int rank) {
+  uint4 pack{};
+#if __CUDA_ARCH__ >= 900
+  asm volatile(
+      "{ .reg .b32 a; mapa.shared::cluster.u32 a, %4, %5;"
+      " ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [a]; }"
+      : "=r"(pack.x), "=r"(pack.y), "=r"(pack.z), "=r"(pack.w)
+      : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(own))), "r"(rank)
+      : "memory");
+#endif
+  return pack;
 }
 
 struct Grid {
@@ -130,6 +154,9 @@ const char* start_kernel(const Call& call, void (*kernel)(Parameters...), const 
     cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize,
                          call.hardware().shared_bytes_per_block);
   }
+  if (const char* carve = getenv("CARVE"))
+    cudaFuncSetAttribute(function, cudaFuncAttributePreferredSharedMemoryCarveout,
+                         atoi(carve));  // EXPERIMENT
 #if CUDART_VERSION >= 11080
   if (call.hardware().dependent_launch) {
     cudaLaunchAttribute attributes[2]{};

@@ -351,6 +351,18 @@ void cluster_wait() {
   if (current->cluster_arrivals > cluster_phase) stop(State::at_cluster_barrier, CALLER);
 }
 
+const void* in_block(const void* own, int rank) {
+  current->where = CALLER;
+  check_shared_pack(own);
+  const auto block =
+      std::find_if(blocks.begin(), blocks.begin() + cluster_size, [&](const Block& x) {
+        return static_cast<int>(x.index % cluster_size) == rank && x.live > 0;
+      });
+  if (block == blocks.begin() + cluster_size) fail(CALLER, "read from a block that is not there");
+  const auto offset = static_cast<const char*>(own) - static_cast<const char*>(shared_base);
+  return block->shared.begin() + offset;
+}
+
 uint32_t exchange(uint32_t value, int source, int width, Site site) {
   const int size = greater(width, kGroupLanes);
   const Attendance me(size, site, CALLER);

@@ -43,6 +43,8 @@ const char* run_grid(const Hardware& card, const Grid& grid, const std::function
 void block_barrier(Site site);
 void cluster_arrive();
 void cluster_wait();
+// The same place in the shared memory of the cluster's block `rank`, which must not have exited.
+const void* in_block(const void* own, int rank);
 
 // Gives `value`, and takes that of thread `source`, waiting for no other thread.
 uint32_t exchange(uint32_t value, int source, int width, Site site);

@@ -74,11 +74,13 @@ def test_rows(target, way, rows):
     ],
     ids=["residual", "gated"],
 )
-def test_plain_weights_share_the_launch(target, options, rows):
+def test_plain_weights_among_packed_ones(target, options, rows):
     call = calls.fused_linear(bfloat16, rows, 600, [64, 32, 32], **options)
     call = with_packed_weights(call, FP8, None, K_QUANT)
     kernels = [kernel for kernel, _ in launches_of(target, call)]
-    assert kernels == ["norm"] * (rows > 1) + ["packed_product"]
+    assert kernels == (
+        ["packed_product"] if rows == 1 else ["norm", "linear", *2 * ["packed_product"]]
+    )
     check(target, call)
 
 

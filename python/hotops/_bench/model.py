@@ -15,6 +15,7 @@ from hotops._bench.breakdown import break_down, profiler
 from hotops._bench.ceilings import Ceilings
 from hotops._bench.step_times import generate, model_seconds_per_step
 from hotops._bench.steps import Step, observe_step
+from hotops._bench.vllm_drafts import DRAFTS, TOKENS_PER_STEP
 from hotops._measuring.requests import Request
 from hotops._measuring.timing import attempt
 from hotops._models.loading import require_patch, weight_bytes
@@ -37,8 +38,7 @@ DEFAULT_STEPS = {"cuda": 192, "cpu": 64}
 _MAX_UNPATCHED_GPU_STEPS = 24
 # These are stored as peers, so that tables and plots show them and the format stays the same.
 WITH_CRITERION = "hotops with a criterion"
-DRAFTS, ACCEPTED = 3, 3
-WITH_DRAFTS = f"hotops with {DRAFTS} drafts (synthetic acceptance, {ACCEPTED:.1f} tokens per step)"
+WITH_DRAFTS = f"hotops with drafts, synthetic acceptance of {TOKENS_PER_STEP} tokens per step"
 
 
 def bench_model(
@@ -155,7 +155,7 @@ def _never_stop(tokens: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
 
 def _timed_with(model: _Preset, request: Request, steps: int) -> dict[str, Any]:
     # Random weights would accept no draft. A fallback would time another loop under this name.
-    with synthetic_acceptance(ACCEPTED), warnings.catch_warnings():
+    with synthetic_acceptance(int(TOKENS_PER_STEP)), warnings.catch_warnings():
         warnings.filterwarnings("error", message="hotops.* loop")
         generate(model, request, request.shortest_output)
         return _timed(model, request, steps)

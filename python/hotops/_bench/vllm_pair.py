@@ -29,10 +29,13 @@ def bench_vllm(
     with_drafts: bool,
     steps: int,
     options: dict[str, Any],
-    baseline_options: dict[str, Any],
+    baseline_options: dict[str, Any] | None,
     progress: Callable[[str], None],
 ) -> dict[str, Any]:
-    """A report's "engines" and "rows". Whatever fails has an "error"."""
+    """A report's "engines" and "rows". Whatever fails has an "error".
+
+    Without `baseline_options`, vLLM alone is not timed.
+    """
     if config := shape_config(name, layers):
         published = as_published(config)
         if with_drafts:
@@ -59,15 +62,21 @@ def bench_vllm(
     job = {"shape": shape, "requests": requests, "steps": steps}
     engines = {}
     for who, changes in [("hotops", {}), (BASELINE, baseline_options)]:
-        progress(f"Starting and timing {who}")
-        engines[who] = _run(job | {"options": options | changes}, who == BASELINE)
+        if changes is not None:
+            progress(f"Starting and timing {who}")
+            engines[who] = _run(job | {"options": options | changes}, who == BASELINE)
     engines["hotops"].pop("backends", None)  # They are those that it replaced.
     if reason := engines["hotops"].get("left"):
         engines["hotops"] = {"error": f"hotops left the model to vLLM: {reason}"}
-    ours, theirs = (engine.pop("rows", [engine] * len(requests)) for engine in engines.values())
+    ours, *theirs = (engine.pop("rows", [engine] * len(requests)) for engine in engines.values())
     rows = [
-        {"name": request.name, **request._asdict(), **result, "peers": {BASELINE: other}}
-        for request, result, other in zip(requests, ours, theirs, strict=True)
+        {
+            "name": request.name,
+            **request._asdict(),
+            **result,
+            "peers": {BASELINE: x for x in others},
+        }
+        for request, result, *others in zip(requests, ours, *theirs, strict=True)
     ]
     for row in rows if with_drafts else ():
         vllm_drafts.mark(row)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import asdict
+from enum import Enum
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -21,6 +22,10 @@ SmsOption = Annotated[
     typer.Option(min=1, help="Use only this many of the GPU's SMs, to imitate a smaller card."),
 ]
 DEFAULT_MODELS = {"cuda": "qwen3.6-35b-a3b", "cpu": "smollm2-135m"}
+
+
+class Draft(str, Enum):
+    MTP = "mtp"
 
 
 def _requests_option(phase: str) -> Any:

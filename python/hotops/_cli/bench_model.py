@@ -1,7 +1,6 @@
 """`hotops bench model`."""
 
 from collections.abc import Iterator
-from enum import Enum
 from typing import Annotated, Any
 
 import typer
@@ -9,6 +8,7 @@ import typer
 from hotops._cli.bench_common import (
     DEFAULT_MODELS,
     DecodeOption,
+    Draft,
     LayersOption,
     ModelArgument,
     PrefillOption,
@@ -32,10 +32,6 @@ from hotops._cli.options import (
     require_transformers,
 )
 from hotops._cli.output import JsonFlag, figure, print_progress, print_table, printable
-
-
-class Draft(str, Enum):
-    mtp = "mtp"
 
 
 def bench_model(

@@ -1,7 +1,6 @@
 """`hotops bench vllm`."""
 
 import json
-from enum import Enum
 from importlib.util import find_spec
 from typing import Annotated, Any
 
@@ -10,6 +9,7 @@ import typer
 from hotops._cli.bench_common import (
     DEFAULT_MODELS,
     DecodeOption,
+    Draft,
     LayersOption,
     ModelArgument,
     PrefillOption,
@@ -23,10 +23,6 @@ from hotops._cli.bench_common import (
 )
 from hotops._cli.options import DType, DTypeOption, find_device
 from hotops._cli.output import JsonFlag, listed, print_progress, print_table
-
-
-class Draft(str, Enum):
-    MTP = "mtp"
 
 
 def _arguments_option(whose: str) -> Any:
@@ -61,6 +57,9 @@ def bench_vllm(
             "Acceptance is synthetic, at 3.0 tokens per step."
         ),
     ] = None,
+    with_peers: Annotated[
+        bool, typer.Option("--peers/--no-peers", help="Also time vLLM alone.")
+    ] = True,
 ) -> None:
     """Time vLLM's decode, prefill and start, with hotops and alone."""
     requests = parse_requests(decode, prefill)
@@ -86,7 +85,7 @@ def bench_vllm(
         draft is not None,
         tokens or DEFAULT_STEPS[where.type],
         {"dtype": dtype.value, **memory, **options},
-        baseline_options,
+        baseline_options if with_peers else None,
         print_progress,
     )
     # Last, since this process then holds memory on the card.
@@ -109,12 +108,14 @@ def _arguments(flag: str, text: str) -> dict[str, Any]:
 
 def print_report(report: dict[str, Any]) -> None:
     print_heading(report)
-    (_, ours), (peer, theirs) = report["engines"].items()
+    engines = report["engines"]
+    _, *peers = engines
     rows = [
-        [row["name"], outcome(row, "tokens_per_s"), beside_hotops(row, peer)]
+        [row["name"], outcome(row, "tokens_per_s"), *(beside_hotops(row, x) for x in peers)]
         for row in report["rows"]
     ]
-    rows.append(["seconds to start", *(outcome(x, "start_seconds") for x in (ours, theirs))])
-    print_table(["tokens/s", "hotops", peer], rows, numeric=["hotops", peer])
-    if backends := theirs.get("backends"):
-        print(f"The back ends of {peer} {report['versions']['vllm']}: {listed(backends)}")
+    rows.append(["seconds to start", *(outcome(x, "start_seconds") for x in engines.values())])
+    print_table(["tokens/s", *engines], rows, numeric=list(engines))
+    for peer in peers:
+        if backends := engines[peer].get("backends"):
+            print(f"The back ends of {peer} {report['versions']['vllm']}: {listed(backends)}")

@@ -27,6 +27,7 @@ from hotops._transformers.reading import Reading
 _SPARE_SHARE = 0.02
 _SPARE_BYTES = 1 << 30
 _MIN_SPARE_COLUMNS = 16
+_FREE_SHARE = 0.25  # of a GPU's free memory, for a text that has shown that it needs more
 
 
 class _Loan(NamedTuple):
@@ -224,6 +225,14 @@ class Past:
         column_bytes = self._sequences * sum(group.column_bytes for group in self._groups)
         columns = int(min(in_use * _SPARE_SHARE, _SPARE_BYTES)) // column_bytes
         return max(columns, _MIN_SPARE_COLUMNS)
+
+    def available_columns(self) -> int:
+        """How many a GPU could allocate, and still have most of its free memory."""
+        if not self._like.is_cuda:
+            return 0
+        free_bytes, _ = torch.cuda.mem_get_info(self._like.device)
+        column_bytes = self._sequences * sum(group.column_bytes for group in self._groups)
+        return int(free_bytes * _FREE_SHARE) // column_bytes
 
     def reserve(self, columns: int, spare: bool = False) -> None:
         """Makes room for `columns`; a buffer that has to grow gets a few more if `spare`."""

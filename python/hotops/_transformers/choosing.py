@@ -85,7 +85,7 @@ class Chooser:
         choice = self._choice
         if self._ban_ends:
             logits.index_add_(1, self._banned_tokens, self._bans)
-        torch.amax(logits, 1, out=self._peaks)
+        torch.amax(_peaks_of_runs(logits), 1, out=self._peaks)
         if self._penalties is not None:
             logits = _penalised(logits, self._penalties)
         tokens = self.draw(logits, counts)
@@ -111,7 +111,7 @@ class Chooser:
             is_banned = (counts[:, None] + places)[..., None] < self._ban_lengths
             bans = torch.where(is_banned, -math.inf, 0).to(logits.dtype)
             logits.index_add_(2, self._banned_tokens, bans)
-        peaks = logits.amax(2)
+        peaks = _peaks_of_runs(logits).amax(2)
         if self._penalties is not None:
             seen = torch.where(places <= places[:, None], tokens[:, None], tokens[:, None, :1])
             penalties = self._penalties[:, None].repeat(1, len(places), 1)
@@ -146,3 +146,8 @@ class Chooser:
 
 def _penalised(logits: Tensor, penalties: Tensor) -> Tensor:
     return torch.where(logits < 0, logits * penalties, logits / penalties)
+
+
+def _peaks_of_runs(logits: Tensor) -> Tensor:
+    """A GPU would leave each whole row to one block, which takes longer than drawing from it."""
+    return logits.unflatten(-1, (math.gcd(logits.shape[-1], 128), -1)).amax(-1)

@@ -23,6 +23,7 @@ from hotops._transformers.workspaces import Workspace
 
 _MAX_STRETCH = 2048
 _MIN_STEPS_TO_RECORD = 3
+_STEPS_WORTH_A_GRAPH = 256  # whose capture takes as long as three steps
 _LEAST_DRAFTED_TOKENS = 512  # in a stretch, since each records its passes anew
 
 
@@ -94,8 +95,15 @@ class FastLoop:
         if drafting is not None:
             affordable = max(affordable, _LEAST_DRAFTED_TOKENS // len(self.live))
         while count < self.stop.max_new_tokens and not self.is_over():
+            left = self.stop.max_new_tokens - count
+            # A large batch affords few columns. Only an open-ended text may yet be that short.
+            if affordable < min(left, _STEPS_WORTH_A_GRAPH) and (
+                count > 1 or left <= _STEPS_WORTH_A_GRAPH
+            ):
+                available = min(self.past.available_columns(), _STEPS_WORTH_A_GRAPH)
+                affordable = max(affordable, available)
             room = affordable if drafting else self.past.room_at_home or affordable
-            steps = min(self.stop.max_new_tokens - count, room, _MAX_STRETCH)
+            steps = min(left, room, _MAX_STRETCH)
             self.past.reserve(steps + (drafting.spare_columns if drafting else 0))
             try:
                 (drafting.run_stretch if drafting else self._run_stretch)(count, steps)

@@ -149,11 +149,11 @@ def fused_delta_net(
         out = mix(*inputs, *weights, *states, has_state=has_state, checkpoints=checkpoints)
         for begin, end, last, own in _drafted(cu_seqlens, draft_slots, accepted, pad_slot):
             line = torch.cat([conv_state[own[0], :, last : last + past], qkv[begin:end].T], dim=1)
-            states_now = line[None, :, :past].clone(), state[own[last]][None].clone()
+            window, memory = line[None, :, :past].clone(), state[own[last]][None].clone()
             for t, slot in zip(range(begin, end), own, strict=False):
                 token = (x[t : t + 1] for x in inputs)
-                out[t] = mix(*token, *weights, *states_now, slots.new_zeros(1), pad_slot=-1)[0]
-                state[slot] = states_now[1][0]
+                out[t] = mix(*token, *weights, window, memory, slots.new_zeros(1), pad_slot=-1)[0]
+                state[slot] = memory[0]
             conv_state[own[0], :, : line.shape[1] - 1] = line[:, 1:]
         return out
     if cu_seqlens is None:

@@ -14,17 +14,25 @@ namespace hotops::gpu {
 struct StepGrid {
   Divisor cluster;
   Divisor key_heads;
-  Divisor value_size;
+  Divisor head_rows;      // that a block has of each of its heads
   int heads;              // value heads a block
+  int part_shift;         // two to this power of a cluster's blocks share a head's rows
   int token_floats;       // of a StagedToken
   unsigned early_blocks;  // those that may start while the kernel before still runs
   int early_rows;
   int hint_floats;
 };
 
+// The first of a block's rows.
+struct FirstRow {
+  int head;
+  int column;  // of v
+};
+
 // In shared memory.
 struct StagedToken {
-  float* q;  // [kMaxDeltaHeadSize], padded with zeros, as k is
+  float* squares;  // a pack, with the sum of the squares of `o` if other blocks share the head
+  float* q;        // [kMaxDeltaHeadSize], padded with zeros, as k is
   float* k;
   float* v;       // [rows], as the next two are
   float* factor;  // the norm's weight times its gate
@@ -33,12 +41,13 @@ struct StagedToken {
   float* beta;
 
   HOTOPS_DEVICE StagedToken(const StepGrid& grid, int token)
-      : q(shared_memory<float>() + token * grid.token_floats),
+      : squares(shared_memory<float>() + token * grid.token_floats),
+        q(squares + 4),
         k(q + kMaxDeltaHeadSize),
         v(k + kMaxDeltaHeadSize),
-        factor(v + grid.heads * grid.value_size.value()),
-        o(factor + grid.heads * grid.value_size.value()),
-        decay(o + grid.heads * grid.value_size.value()),
+        factor(v + grid.heads * grid.head_rows.value()),
+        o(factor + grid.heads * grid.head_rows.value()),
+        decay(o + grid.heads * grid.head_rows.value()),
         beta(decay + grid.heads) {}
 };
 
@@ -46,8 +55,13 @@ struct StagedToken {
 template <class P, int Lanes>
 class StateRows {
  public:
-  HOTOPS_DEVICE StateRows(const DeltaStepProblem& p, const StepGrid& grid, int first_head)
-      : p_(p), grid_(grid), first_head_(first_head) {}
+  HOTOPS_DEVICE StateRows(const DeltaStepProblem& p, const StepGrid& grid, FirstRow first)
+      : p_(p), grid_(grid), first_(first) {}
+
+  // Whether this lane's group has any row in the round.
+  HOTOPS_DEVICE bool is_busy(int first) const {
+    return exists(first + group_index() * (kGroupLanes / Lanes * kRows));
+  }
 
   HOTOPS_DEVICE static int round_rows() { return kRows * (thread_count() / Lanes); }
 
@@ -104,7 +118,7 @@ class StateRows {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       const int row = exists(row_of(first, r)) ? row_of(first, r) : 0;
-      const int head = grid_.value_size.split(row).quotient;
+      const int head = grid_.head_rows.split(row).quotient;
       decay[r] = token.decay[head];
       const float recalled = decay[r] * k_scale * lane_sum(sk[r], Lanes);
       delta[r] = token.beta[head] * (token.v[row] - recalled) * k_scale;
@@ -136,10 +150,10 @@ class StateRows {
   HOTOPS_DEVICE static auto own_pack(const float* row, int i) {
     return P::load(row + first_column() + i * kStep).values();
   }
-  HOTOPS_DEVICE bool exists(int row) const { return row < grid_.heads * p_.value_size; }
+  HOTOPS_DEVICE bool exists(int row) const { return row < grid_.heads * grid_.head_rows.value(); }
   HOTOPS_DEVICE float* address(int64_t slot, int row) const {
-    const Divisor::Parts place = grid_.value_size.split(row);
-    return p_.state.at<float>(slot, first_head_ + place.quotient, place.remainder);
+    const Divisor::Parts place = grid_.head_rows.split(row);
+    return p_.state.at<float>(slot, first_.head + place.quotient, first_.column + place.remainder);
   }
 
   template <class Body>
@@ -157,7 +171,7 @@ class StateRows {
 
   const DeltaStepProblem& p_;
   const StepGrid& grid_;
-  int first_head_;
+  FirstRow first_;
   P held_[kRows][kPacks];
 };
 

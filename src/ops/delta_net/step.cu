@@ -1,7 +1,8 @@
 // A decode step of a delta-net layer: convolution, gates, state update and gated norm.
 //
-// A block takes one key head of one sequence, with all its value heads or, in a cluster, one of
-// them. A sequence has one token, or a few with drafts, which the block takes a tile at a time.
+// A block takes one key head of one sequence, with all its value heads or, in a cluster, with all
+// or part of one. A sequence has one token, or a few with drafts, which the block takes a tile at a
+// time.
 #include "ops/delta_net/state_rows.h"
 #include "ops/norm/normalise.h"
 
@@ -66,44 +67,60 @@ class Window {
 
 // From the other end of the block than the convolution.
 template <class T>
-HOTOPS_DEVICE void stage_gates(const DeltaStepProblem& p, const StepGrid& grid, int first_head,
+HOTOPS_DEVICE void stage_gates(const DeltaStepProblem& p, const StepGrid& grid, FirstRow first,
                                int64_t first_token, int tokens) {
-  const int heads = grid.heads * tokens;
+  const int count = grid.heads * tokens * grid.head_rows.value();
 #pragma unroll 1
-  for (int i = thread_count() - 1 - thread_index(); i < heads * p.value_size; i += thread_count()) {
-    const auto [pass, column] = grid.value_size.split(i);
-    const int t = tokens > 1 ? pass / grid.heads : 0;
+  for (int i = thread_count() - 1 - thread_index(); i < count; i += thread_count()) {
+    const auto [pass, row] = grid.head_rows.split(i);
+    const int t = tokens == 1 ? 0 : grid.heads == 1 ? pass : pass / grid.heads;
     const int head = pass - t * grid.heads;
-    const float z = to_float(p.z.at<T>(first_token + t, first_head + head)[column]);
-    const float weight = p.norm.weight.load(column);
-    const float beta = p.gates.rate(first_token + t, first_head + head);
-    const float decay = expf(p.gates.log_decay(first_token + t, first_head + head));
+    const float z = to_float(p.z.at<T>(first_token + t, first.head + head)[first.column + row]);
+    const float weight = p.norm.weight.load(first.column + row);
+    const float beta = p.gates.rate(first_token + t, first.head + head);
+    const float decay = expf(p.gates.log_decay(first_token + t, first.head + head));
     const StagedToken staged(grid, t);
-    staged.factor[head * p.value_size + column] = (weight + p.norm.offset) * silu(z);
-    if (column > 0) continue;
+    staged.factor[head * grid.head_rows.value() + row] = (weight + p.norm.offset) * silu(z);
+    if (row > 0) continue;
     staged.beta[head] = beta;
     staged.decay[head] = decay;
   }
 }
 
-// A group to a head of a token.
-template <class T>
-HOTOPS_DEVICE void write_gated_norm(const DeltaStepProblem& p, const StepGrid& grid, int first_head,
-                                    int64_t first_token, int tokens) {
+// Calls body(token, head, o) in a group for each, where o holds the block's rows of that head.
+template <class Body>
+HOTOPS_DEVICE void for_each_head(const StepGrid& grid, int tokens, Body body) {
 #pragma unroll 1
   for (int pass = group_index(); pass < grid.heads * tokens; pass += group_count()) {
-    const int t = tokens > 1 ? pass / grid.heads : 0;
+    const int t = tokens == 1 ? 0 : grid.heads == 1 ? pass : pass / grid.heads;
     const int head = pass - t * grid.heads;
-    const StagedToken staged(grid, t);
-    const float* o = staged.o + head * p.value_size;
-    const float* factor = staged.factor + head * p.value_size;
-    float squares = 0;
-    for (int i = lane_index(); i < p.value_size; i += kGroupLanes) squares += o[i] * o[i];
-    const float scale = inverse_rms(lane_sum(squares), p.value_size, p.norm.eps);
-    T* out = p.out.at<T>(first_token + t, first_head + head);
-    for (int i = lane_index(); i < p.value_size; i += kGroupLanes)
-      out[i] = from_float<T>(o[i] * scale * factor[i]);
+    body(t, head, StagedToken(grid, t).o + head * grid.head_rows.value());
   }
+}
+
+HOTOPS_DEVICE float sum_of_squares(const StepGrid& grid, const float* o) {
+  float squares = 0;
+  for (int i = lane_index(); i < grid.head_rows.value(); i += kGroupLanes) squares += o[i] * o[i];
+  return lane_sum(squares);
+}
+
+// The blocks that share a head have each shared their sum by now.
+template <class T>
+HOTOPS_DEVICE void write_gated_norm(const DeltaStepProblem& p, const StepGrid& grid, FirstRow first,
+                                    int rank, int64_t first_token, int tokens) {
+  for_each_head(grid, tokens, [&](int t, int head, const float* o) {
+    const StagedToken staged(grid, t);
+    const int parts = 1 << grid.part_shift;
+    const int other = (rank & -parts) + (lane_index() & (parts - 1));
+    const float squares =
+        parts == 1 ? sum_of_squares(grid, o)
+                   : lane_sum(bit_cast<float>(load_from_block(staged.squares, other).x), parts);
+    const float scale = inverse_rms(squares, p.value_size, p.norm.eps);
+    const float* factor = staged.factor + head * grid.head_rows.value();
+    T* out = p.out.at<T>(first_token + t, first.head + head) + first.column;
+    for (int i = lane_index(); i < grid.head_rows.value(); i += kGroupLanes)
+      out[i] = from_float<T>(o[i] * scale * factor[i]);
+  });
 }
 
 template <class T, class Rows, int Tile, bool Drafts>
@@ -113,9 +130,12 @@ __global__ void __launch_bounds__(Drafts ? DeltaStepPolicy::kMaxDraftThreads
   const Divisor::Parts in_cluster = grid.cluster.split(blockIdx.x);
   const Divisor::Parts by_key = grid.key_heads.split(in_cluster.quotient);
   const int sequence = by_key.quotient;
-  const int first_head =
-      (by_key.remainder * grid.cluster.value() + in_cluster.remainder) * grid.heads;
-  const int rows = grid.heads * p.value_size;
+  const int rank = in_cluster.remainder;
+  const FirstRow first_row{
+      by_key.remainder * (grid.heads * grid.cluster.value() >> grid.part_shift) +
+          (rank >> grid.part_shift) * grid.heads,
+      (rank & ((1 << grid.part_shift) - 1)) * grid.head_rows.value()};
+  const int rows = grid.heads * grid.head_rows.value();
   for (int i = p.key_size + thread_index(); i < kMaxDeltaHeadSize; i += thread_count()) {
 #pragma unroll
     for (int t = 0; t < Tile; ++t) StagedToken(grid, t).q[i] = StagedToken(grid, t).k[i] = 0;
@@ -125,7 +145,8 @@ __global__ void __launch_bounds__(Drafts ? DeltaStepPolicy::kMaxDraftThreads
   const int channels = 2 * p.key_size + rows;
   const auto part_of = [&](int i) { return i < p.key_size ? 0 : i < 2 * p.key_size ? 1 : 2; };
   const auto channel_of = [&](int i) {
-    const int first = part_of(i) < 2 ? by_key.remainder * p.key_size : first_head * p.value_size;
+    const int first = part_of(i) < 2 ? by_key.remainder * p.key_size
+                                     : first_row.head * p.value_size + first_row.column;
     return i + part_of(i) * (p.key_heads - 1) * p.key_size + first;
   };
   const auto find_origin = [&] {
@@ -133,11 +154,11 @@ __global__ void __launch_bounds__(Drafts ? DeltaStepPolicy::kMaxDraftThreads
     const int64_t slot = p.sequences.slot(sequence);
     return Origin{slot, slot};
   };
-  Rows state(p, grid, first_head);
+  Rows state(p, grid, first_row);
   if (const int back = thread_count() - 1 - thread_index(); back < p.value_size) {
     prefetch_line(p.norm.weight.at<char>() + back * size_of(p.norm.weight.dtype));
     const View<1>& gate = back % 2 == 0 ? p.gates.a_log : p.gates.dt_bias;
-    prefetch_line(gate.at<char>() + first_head * gate.stride[0] * size_of(gate.dtype));
+    prefetch_line(gate.at<char>() + first_row.head * gate.stride[0] * size_of(gate.dtype));
   }
   if (!p.settled) {
     // The kernel before may yet change the slot, so this read only steers prefetches.
@@ -158,8 +179,8 @@ __global__ void __launch_bounds__(Drafts ? DeltaStepPolicy::kMaxDraftThreads
     // In a ragged batch, the other kernels have seen to these.
     for (int64_t t = 0; t < length && !p.sequences.cu_seqlens; ++t) {
       for (int row = thread_index(); row < rows; row += thread_count()) {
-        const auto [head, column] = grid.value_size.split(row);
-        p.out.at<T>(first_token + t, first_head + head)[column] = T{};
+        const auto [head, column] = grid.head_rows.split(row);
+        p.out.at<T>(first_token + t, first_row.head + head)[first_row.column + column] = T{};
       }
     }
     return;
@@ -175,7 +196,7 @@ __global__ void __launch_bounds__(Drafts ? DeltaStepPolicy::kMaxDraftThreads
     Window<T, Tile> window;
     int last = -1;
     const auto store_window = [&] {
-      if (last >= 0 && (part_of(last) == 2 || in_cluster.remainder == 0))
+      if (last >= 0 && (part_of(last) == 2 || rank == 0))
         window.store(p, origin.window_slot, done, tokens, channel_of(last));
     };
 #pragma unroll 1
@@ -189,15 +210,14 @@ __global__ void __launch_bounds__(Drafts ? DeltaStepPolicy::kMaxDraftThreads
       last = i;
     }
     await_previous_kernel();
-    stage_gates<T>(p, grid, first_head, first_token + done, tokens);
-    if (grid.cluster.value() > 1) cluster_arrive();
+    stage_gates<T>(p, grid, first_row, first_token + done, tokens);
     block_barrier();
 
     const auto slot_after = [&](int t) {
       return Drafts ? p.sequences.draft_slots.integer(sequence, done + t) : origin.slot;
     };
 #pragma unroll 1
-    for (int first = 0; first < rows; first += Rows::round_rows()) {
+    for (int first = 0; state.is_busy(first); first += Rows::round_rows()) {
       if (first > 0) {
         state.load(origin.slot, first, resumes);
         state.prefetch_round(origin.slot, first + Rows::round_rows());
@@ -209,10 +229,22 @@ __global__ void __launch_bounds__(Drafts ? DeltaStepPolicy::kMaxDraftThreads
         state.store(slot, first);
       }
     }
-    if (grid.cluster.value() > 1) cluster_wait();
-    store_window();
     block_barrier();
-    write_gated_norm<T>(p, grid, first_head, first_token + done, tokens);
+    if (grid.part_shift > 0) {
+      for_each_head(grid, tokens, [&](int t, int /*head*/, const float* o) {
+        const float squares = sum_of_squares(grid, o);
+        if (lane_index() == 0) *StagedToken(grid, t).squares = squares;
+      });
+    }
+    if (grid.cluster.value() > 1) {
+      cluster_arrive_sharing();
+      cluster_wait();
+    }
+    write_gated_norm<T>(p, grid, first_row, rank, first_token + done, tokens);
+    // Until here the other blocks may still read this one's sums.
+    if (grid.part_shift > 0) cluster_arrive_relaxed();
+    store_window();
+    if (grid.part_shift > 0) cluster_wait();
     if (done + Tile >= length) return;
     origin = {slot_after(Tile - 1), origin.window_slot, done + Tile - 1};
     block_barrier();
@@ -231,10 +263,12 @@ void run(Call& call, const DeltaStepProblem& problem, const DeltaStepPolicy& pol
   const Hardware& hardware = call.hardware();
   const unsigned early_blocks =
       policy.early_rows > 0 ? hardware.sms * resident_blocks(policy, hardware) : 0;
+  const int parts = greater(policy.cluster / problem.heads_per_key(), 1);
   const StepGrid grid{Divisor(policy.cluster),
                       Divisor(problem.key_heads),
-                      Divisor(problem.value_size),
-                      problem.heads_per_key() / policy.cluster,
+                      Divisor(problem.value_size / parts),
+                      problem.heads_per_key() * parts / policy.cluster,
+                      __builtin_ctz(parts),
                       policy.shared_bytes / policy.tile / 4,
                       early_blocks,
                       policy.early_rows,

@@ -110,13 +110,13 @@ void run_packed(Call& call, const Tensor& out, const Tensor& x, const std::vecto
               weights, biases, fusions.activation, fusions.residual);
 }
 
-// Neighbours must be alike in how they take x. A GPU's tiles begin at whole slabs, and for a few
-// rows its tensor cores take plain weights along, which saves a launch.
+// Neighbours must be alike in how they take x. A GPU's tiles begin at whole slabs, and for one
+// row its tensor cores take plain weights along, which saves the norm's launch too.
 bool share_a_kernel(const Call& call, int64_t rows, const Tensor& first, const Tensor& second) {
   if (first.format.int8_activations != second.format.int8_activations) return false;
   if (!call.on_gpu() || (!is_packed(first) && !is_packed(second)))
     return first.dtype == second.dtype;
-  const bool may_mix = call.hardware().tier > GpuTier::portable && rows <= kMostMixedRows;
+  const bool may_mix = call.hardware().tier > GpuTier::portable && rows == 1;
   return first.size(0) % kSlabRows == 0 && (first.dtype == second.dtype || may_mix);
 }
 
@@ -138,19 +138,23 @@ void run_with_packed(Call& call, const Tensor& out, const Tensor& raw,
   const Activation activation = whole.activation;
   const bool gated = activation != Activation::none;
   const Tensor product = gated ? call.scratch(x.dtype, {out.size(0), 2 * out.size(1)}) : out;
-  int64_t column = 0;
-  for (auto first = weights.begin(), last = first; first != weights.end(); first = last) {
-    last = end_of_run(first);
-    int64_t count = 0;
-    std::vector<Tensor> own_biases;
-    for (auto weight = first; weight != last; ++weight) {
-      count += weight->size(0);
-      if (!biases.empty()) own_biases.push_back(biases[weight - weights.begin()]);
+  // Packed weights come second, since they are on their way while the plain ones are multiplied.
+  for (const bool packed : {false, true}) {
+    int64_t column = 0;
+    for (auto first = weights.begin(), last = first; first != weights.end(); first = last) {
+      last = end_of_run(first);
+      int64_t count = 0;
+      std::vector<Tensor> own_biases;
+      for (auto weight = first; weight != last; ++weight) {
+        count += weight->size(0);
+        if (!biases.empty()) own_biases.push_back(biases[weight - weights.begin()]);
+      }
+      LinearFusions fusions;
+      if (residual) fusions.residual = residual.slice(1, column, count);
+      if (is_packed(*first) == packed)
+        run_linear(call, product.slice(1, column, count), x, {first, last}, own_biases, fusions);
+      column += count;
     }
-    LinearFusions fusions;
-    if (residual) fusions.residual = residual.slice(1, column, count);
-    run_linear(call, product.slice(1, column, count), x, {first, last}, own_biases, fusions);
-    column += count;
   }
   if (gated) activation_kernel.run(call, activation_problem(out, product, activation));
 }

@@ -59,7 +59,8 @@ __global__ void __launch_bounds__(ProductPolicy::kMaxScalarThreads,
   for (int t = 0; t < Tokens; ++t) x[t] = p.x.at<T>(lesser(first_token + t, p.rows - 1));
   PairSlice<P, Packs> slice;
   const bool is_early = p.settled && ahead.is_in_first_wave();
-  is_early ? slice.load(rows.first, rows.second, start, depth) : ahead.start<T>(p);
+  if (is_early) slice.load(rows.first, rows.second, start, depth);
+  ahead.start<T>(p, is_early);
   if (p.normed && blockIdx.x == 0 && P::kLength > 1 && thread_index() == 0) {
     prefetch(p.norm.weight.data, depth * size_of(p.norm.weight.dtype));
   }

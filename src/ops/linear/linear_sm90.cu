@@ -35,6 +35,7 @@ struct Arguments {
   TileRun runs[kMaxParts];
   int token_tiles;
   int split_steps;
+  int early_steps;  // whose weights are loaded before the wait
   int prefetching_blocks;
   int prefetch_bytes;  // of each row
   bool aligned_results;
@@ -91,7 +92,7 @@ HOTOPS_DEVICE int stage_bytes(const ProductPolicy& policy) {
   return (policy.tile_rows + policy.tokens) * kTileRowBytes;
 }
 
-// The kernel before may still write the weights, so until it ends they only go as far as L2.
+// Where the kernel before may still write the weights, they only go as far as L2 until it ends.
 template <class T>
 HOTOPS_DEVICE void prefetch_weights(const Arguments& a, const Tile& tile) {
   const Half half = thread_index() % 2 == 0 ? tile.halves[0] : tile.halves[1];
@@ -104,25 +105,38 @@ HOTOPS_DEVICE void prefetch_weights(const Arguments& a, const Tile& tile) {
   prefetch(static_cast<const T*>(part.weight) + (half.row + row) * part.stride + start, bytes);
 }
 
+// Starts the copies of a step's weights, whose stage then waits for its tokens too.
+HOTOPS_DEVICE void load_weights(const Arguments& a, const Tile& tile, Storage& s, int step,
+                                int stage) {
+  char* const to = s.stages + stage * stage_bytes(a.policy);
+  const auto load = [&](char* half_to, const Half& half) {
+    load_box<Eviction::EVICT_FIRST>(half_to, a.weights[half.part], s.full[stage],
+                                    (tile.first_step + step) * Layout::kDepth, half.row);
+  };
+  s.full[stage].arrive_expecting(stage_bytes(a.policy));
+  load(to, tile.halves[0]);
+  if (a.p.gated) load(to + a.policy.tile_rows / 2 * kTileRowBytes, tile.halves[1]);
+}
+
 // One warp alone would take longer to start a low tile's copies than they take to arrive.
 HOTOPS_DEVICE void load_stages(const Arguments& a, const Tile& tile, Storage& s, int loader) {
   const ProductPolicy& policy = a.policy;
+  const int early_steps = lesser(a.early_steps, tile.steps);
+#pragma unroll 1
+  for (int step = loader; step < early_steps; step += kLoaders) {
+    if (elect_one()) load_weights(a, tile, s, step, step);
+  }
+  await_previous_kernel();
   Ring<Layout::kMaxStages> ring{loader};
 #pragma unroll 1
   for (int step = loader; step < tile.steps; step += kLoaders) {
-    char* const stage = s.stages + ring.stage * stage_bytes(policy);
-    Barrier& full = s.full[ring.stage];
-    const int start = (tile.first_step + step) * Layout::kDepth;
-    const auto load_weights = [&](char* to, const Half& half) {
-      load_box<Eviction::EVICT_FIRST>(to, a.weights[half.part], full, start, half.row);
-    };
-    s.empty[ring.stage].wait(ring.parity ^ 1);
+    const int stage = ring.stage;
+    s.empty[stage].wait(ring.parity ^ 1);
     for (int i = 0; i < kLoaders; ++i) ring.advance(policy.stages);
     if (!elect_one()) continue;
-    full.arrive_expecting(stage_bytes(policy));
-    load_weights(stage, tile.halves[0]);
-    if (a.p.gated) load_weights(stage + policy.tile_rows / 2 * kTileRowBytes, tile.halves[1]);
-    load_box(stage + policy.tile_rows * kTileRowBytes, a.x, full, start, tile.first_token);
+    if (step >= early_steps) load_weights(a, tile, s, step, stage);
+    load_box(s.stages + stage * stage_bytes(policy) + policy.tile_rows * kTileRowBytes, a.x,
+             s.full[stage], (tile.first_step + step) * Layout::kDepth, tile.first_token);
   }
 }
 
@@ -339,10 +353,10 @@ __global__ void __launch_bounds__(Layout::threads(Layout::most_warpgroups(Tokens
     publish_barriers();
   }
   block_barrier();
-  prefetch_weights<T>(a, tile);
+  if (a.early_steps == 0) prefetch_weights<T>(a, tile);
+  if (loader >= 0 && loader < kLoaders) load_stages(a, tile, s, loader);
   await_previous_kernel();
 
-  if (loader >= 0 && loader < kLoaders) load_stages(a, tile, s, loader);
   Finisher<T> finisher(a, tile);
   float sums[Tokens / 2] = {};
   if (loader < 0) multiply_stages<T>(a, tile, s, warp / kWarpgroupWarps, sums);
@@ -397,6 +411,9 @@ void run(Call& call, const LinearProblem& p, const ProductPolicy& policy) {
 
   const int64_t blocks = int64_t{tiles} * a.token_tiles * policy.splits;
   const Hardware& hardware = call.hardware();
+  a.early_steps = p.settled && blocks <= hardware.sms ? policy.stages : 0;
+  if (const char* e = getenv("EARLY"))
+    a.early_steps = lesser(a.early_steps, atoi(e));  // EXPERIMENT
   a.prefetching_blocks =
       static_cast<int>(lesser(blocks, hardware.sms * resident_blocks(policy, hardware)));
   const int share = policy.prefetch_kib * 1024 / (a.prefetching_blocks * policy.tile_rows);

@@ -94,16 +94,23 @@ class WeightPrefetch {
     row_bytes_ = policy.pack > 1
                      ? lesser(round_up(share, kLineBytes), shape.depth * size_of(shape.dtype))
                      : 0;
+    // A block that holds its first loads asks for the rest of its rows, if the matrix is small.
+    const int64_t bytes = shape.depth * size_of(shape.dtype);
+    const int64_t held = policy.depth_groups * policy.packs * kGroupLanes * kPackBytes;
+    const bool is_small = shape.weight_rows * bytes <= int64_t{policy.prefetch_kib} * 8 * 1024;
+    held_bytes_ = static_cast<int>(held);
+    rest_bytes_ = policy.pack > 1 && is_small ? static_cast<int>(bytes - held) : 0;
   }
 
   HOTOPS_DEVICE bool is_in_first_wave() const { return blockIdx.x < blocks_; }
 
   template <class T>
-  HOTOPS_DEVICE void start(const LinearProblem& p) const {
+  HOTOPS_DEVICE void start(const LinearProblem& p, bool holds_first_loads = false) const {
     const int64_t pair = int64_t{blockIdx.x} * tile_pairs_ + thread_index() / 2;
-    if (row_bytes_ > 0 && is_in_first_wave() && thread_index() < 2 * tile_pairs_ &&
-        pair < p.pairs()) {
-      prefetch(p.weights.row<T>(row_of_pair(p, pair, thread_index() % 2)), row_bytes_);
+    const int bytes = holds_first_loads ? rest_bytes_ : row_bytes_;
+    if (bytes > 0 && is_in_first_wave() && thread_index() < 2 * tile_pairs_ && pair < p.pairs()) {
+      const T* row = p.weights.row<T>(row_of_pair(p, pair, thread_index() % 2));
+      prefetch(row + (holds_first_loads ? held_bytes_ / sizeof(T) : 0), bytes);
     }
   }
 
@@ -111,6 +118,7 @@ class WeightPrefetch {
   int64_t blocks_;
   int tile_pairs_;
   int row_bytes_;
+  int held_bytes_, rest_bytes_;
 };
 
 }  // namespace hotops::gpu

@@ -1,7 +1,9 @@
 // A lane group's product of part of a slab with a lone row of x, on tensor cores.
 //
-// Such a kernel lasts a few microseconds, so every instruction on a group's path shows. Codes go
-// straight from memory into registers, and become float16 in one or two instructions, unscaled.
+// Such a kernel lasts a few microseconds, so every instruction on a group's path shows. Each group
+// streams its own codes through a ring, and makes them float16 in one or two instructions,
+// unscaled.
+//
 // With one token, the product's eight columns are free: each takes another chunk of 16 of x's
 // columns, and zeros elsewhere. So a step of 128 columns leaves a sum for each chunk, and a lane
 // scales only four sums, however small the groups are.
@@ -100,19 +102,25 @@ struct LoneRowLaunch {
   LoneRowFormat format;
   int depth;
   int steps;
-  int split_shift;     // the depth groups of a band are two to this power
-  int group_steps;     // of each of them
-  int prefetch_bytes;  // of a group's codes, after those that it holds
+  int split_shift;  // the depth groups of a band are two to this power
+  int group_steps;  // of each of them
+  int ring_bytes;   // likewise
+  int inputs_at;    // in shared memory, after the sums and the rings
 
-  LoneRowLaunch(const SlabNeeds& needs, const SlabPolicy& policy, int64_t blocks)
+  LoneRowLaunch(const SlabNeeds& needs, const SlabPolicy& policy)
       : format(needs.lone_row_format),
         depth(static_cast<int>(needs.depth)),
         steps(ceil_div(depth, LoneRowTile::kStepColumns)),
         split_shift(__builtin_ctz(policy.depth_groups)),
         group_steps(ceil_div(steps, policy.depth_groups)),
-        prefetch_bytes(static_cast<int>(int64_t{policy.prefetch_kib} * 1024 /
-                                        (blocks * policy.threads / kGroupLanes)) &
-                       -kLineBytes) {}
+        ring_bytes(LoneRowTile::ring_bytes(code_bits(format.encoding), group_steps)),
+        inputs_at(LoneRowTile::kSumBytes + policy.threads / kGroupLanes * ring_bytes) {}
+
+  // The place after so many staged rows.
+  HOTOPS_DEVICE char* after_rows(int rows) const {
+    return shared_memory<char>() + inputs_at + rows * LoneRowTile::staged_bytes(steps);
+  }
+  HOTOPS_DEVICE StagedRow staged_row(int index = 0) const { return {after_rows(index), steps}; }
 
   HOTOPS_DEVICE int band() const { return group_index() >> split_shift; }
   HOTOPS_DEVICE int first_step() const {
@@ -131,37 +139,41 @@ class LoneRowSlab {
  public:
   // A null slab gives zeros. This may come before the wait for the previous kernel.
   HOTOPS_DEVICE LoneRowSlab(const LoneRowLaunch& plan, const char* slab)
-      : plan_(plan),
+      : format_(plan.format),
         slab_(slab),
+        ring_(shared_memory<char>() + LoneRowTile::kSumBytes + group_index() * plan.ring_bytes),
         first_(plan.first_step()),
         end_(slab != nullptr ? plan.end_step() : 0) {
-#pragma unroll
-    for (int i = 0; i < kHeldSteps; ++i) {
-      if (first_ + i < end_) load(held_[i], first_ + i);
-    }
-    const int start = (first_ + kHeldSteps) * kStepBytes;
-    const int bytes =
-        lesser(lesser(end_ * kStepBytes, plan.format.code_bytes) - start, plan.prefetch_bytes);
-    if (bytes > 0 && lane_index() == 0) prefetch(slab + plan.format.codes + start, bytes);
-    if (slab != nullptr && plan.format.row_scales >= 0 && lane_index() == 0)
-      prefetch_line(slab + plan.format.row_scales);
+    // The first lanes copy a step's scales, and those of the other half its zero points.
+    const int offset = lane_index() % 16 * kPackBytes;
+    factor_bytes_ = half() == 0 ? kSlabRows * format_.scale_bytes : kSlabRows;
+    const bool copies =
+        (half() == 0 || format_.zero_points >= 0) &&
+        offset < factor_bytes_ * greater(LoneRowTile::kStepColumns >> format_.group_shift, 1);
+    factors_ = copies ? offset + (half() == 0 ? 0 : format_.zero_points) : -1;
+#pragma unroll 1
+    for (int i = 0; i < kStages; ++i) fetch(first_ + i, ring_ + i * kStageBytes);
+    if (slab != nullptr && format_.row_scales >= 0 && lane_index() == 0)
+      prefetch_line(slab + format_.row_scales);
   }
 
   // Leaves the sums, times `factor`, in the group's place.
   HOTOPS_DEVICE void multiply(const StagedRow& x, float factor = 1) {
-    const bool has_row_scale = slab_ != nullptr && plan_.format.row_scales >= 0;
+    const bool has_row_scale = slab_ != nullptr && format_.row_scales >= 0;
     const int row = 4 * row_quad() + lane_index() % 4;
-    if (has_row_scale)
-      factor *= reinterpret_cast<const float*>(slab_ + plan_.format.row_scales)[row];
+    const float row_scale =
+        has_row_scale ? reinterpret_cast<const float*>(slab_ + format_.row_scales)[row] : 1;
     Floats<4> sums{};
+    char* stage = ring_;
 #pragma unroll 1
-    for (int first = first_; first < end_; first += kHeldSteps) {
-#pragma unroll
-      for (int i = 0; i < kHeldSteps; ++i) {
-        if (first + i >= end_) break;
-        add_step(sums, held_[i], x, first + i);
-        if (first + i + kHeldSteps < end_) load(held_[i], first + i + kHeldSteps);
-      }
+    for (int step = first_; step < end_; ++step) {
+      await_copies<kStages - 1>();
+      warp_barrier();
+      const Step held = read(stage, step);
+      warp_barrier();
+      fetch(step + kStages, stage);
+      add_step(sums, held, x, step);
+      stage = stage == ring_ + (kStages - 1) * kStageBytes ? ring_ : stage + kStageBytes;
     }
     // Each exchange halves the rows that a lane is left with.
     const auto exchange = [](float even, float odd, int bit) {
@@ -170,15 +182,16 @@ class LoneRowSlab {
     };
     float total = exchange(exchange(sums[0], sums[1], 1), exchange(sums[2], sums[3], 1), 2);
     total += shuffle_xor(total, kGroupLanes / 2);
-    if (half() == 0) sums_of_group(group_index())[row] = total * factor;
+    if (half() == 0) sums_of_group(group_index())[row] = total * row_scale * factor;
   }
 
  private:
   static constexpr int kPacks = code_bits(Kind) / 2;  // of a lane in a step
   static constexpr int kPackStride = kGroupLanes * kPackBytes;
   static constexpr int kStepBytes = kPacks * kPackStride;
-  static constexpr int kHeldSteps =
-      Kind == Encoding::int4 ? 3 : LoneRowTile::kHeldBytes / kStepBytes;
+  static constexpr int kStages = LoneRowTile::stages(code_bits(Kind));
+  static constexpr int kStageBytes = LoneRowTile::stage_bytes(code_bits(Kind));
+  static constexpr int kZeroPointsAt = kStageBytes - LoneRowTile::kZeroPointBytes;
 
   struct Step {
     uint4 codes[kPacks];
@@ -196,35 +209,58 @@ class LoneRowSlab {
   // The one whose sums this lane gets.
   HOTOPS_DEVICE static int own_chunk() { return chunk_of(lane_index() % 4, half()); }
 
-  HOTOPS_DEVICE void load(Step& to, int step) const {
-    const LoneRowFormat& format = plan_.format;
-    const int own = step * kStepBytes + (lane_index() % 4 + 4 * half()) * kSlabLineBytes +
-                    row_quad() * kPackBytes;
-    const char* codes = slab_ + format.codes + own;
+  // Lines two apart would share their banks.
+  HOTOPS_DEVICE static int swizzled(int offset) { return offset ^ (offset >> 2 & 2 * kPackBytes); }
+
+  HOTOPS_DEVICE int group_of(int column) const {
+    return lesser(column >> format_.group_shift, format_.last_group);
+  }
+
+  HOTOPS_DEVICE void fetch(int step, char* stage) const {
+    if (step < end_) {
+      const int own = lane_index() * kPackBytes;
+      const int start = step * kStepBytes + own;
 #pragma unroll
-    for (int i = 0; i < kPacks; ++i) {
-      // What an earlier step left here meets zeros of x.
-      if (own + i * kPackStride < format.code_bytes)
-        to.codes[i] = load_once(reinterpret_cast<const uint4*>(codes + i * kPackStride));
-    }
-    const int column = (8 * step + own_chunk()) * LoneRowTile::kChunkColumns;
-    const int quad = lesser(column >> format.group_shift, format.last_group) * 4 + row_quad();
-    if constexpr (Kind == Encoding::e2m1) {
-      to.scales[0] = load_once(reinterpret_cast<const uint32_t*>(slab_) + quad);
-    } else {
-      const bool is_wide = kPacks == 4 && format.scale_dtype == DType::float32;
-      const uint2* scales = reinterpret_cast<const uint2*>(slab_) + (is_wide ? 2 * quad : quad);
-#pragma unroll
-      for (int i = 0; i < kPacks / 2 && (i == 0 || is_wide); ++i) {
-        const uint2 words = load_once(scales + i);
-        to.scales[2 * i] = words.x;
-        to.scales[2 * i + 1] = words.y;
+      for (int i = 0; i < kStepBytes; i += kPackStride) {
+        copy_async(stage + swizzled(own) + i, slab_ + format_.codes + start + i,
+                   start + i < format_.code_bytes);
+      }
+      if (factors_ >= 0) {
+        copy_async(stage + (half() == 0 ? kStepBytes : kZeroPointsAt) + own % 256,
+                   slab_ + factors_ + group_of(step * LoneRowTile::kStepColumns) * factor_bytes_,
+                   true);
       }
     }
-    to.zero_points = 0x01010101U << (code_bits(Kind) - 1);
-    if (is_integer(Kind) && format.zero_points >= 0)
-      to.zero_points =
-          load_once(reinterpret_cast<const uint32_t*>(slab_ + format.zero_points) + quad);
+    commit_copies();
+  }
+
+  HOTOPS_DEVICE Step read(const char* stage, int step) const {
+    const int own =
+        swizzled((lane_index() % 4 + 4 * half()) * kSlabLineBytes + row_quad() * kPackBytes);
+    Step held;
+#pragma unroll
+    for (int i = 0; i < kPacks; ++i)
+      held.codes[i] = *reinterpret_cast<const uint4*>(stage + own + i * kPackStride);
+
+    const int first_column = step * LoneRowTile::kStepColumns;
+    const int group = group_of(first_column + own_chunk() * LoneRowTile::kChunkColumns);
+    const int quad = (group - group_of(first_column)) * 4 + row_quad();
+    if constexpr (Kind == Encoding::e2m1) {
+      held.scales[0] = reinterpret_cast<const uint32_t*>(stage + kStepBytes)[quad];
+    } else {
+      const bool is_wide = kPacks == 4 && format_.scale_dtype == DType::float32;
+      const auto* scales = reinterpret_cast<const uint2*>(stage + kStepBytes);
+#pragma unroll
+      for (int i = 0; i < kPacks / 2; ++i) {
+        const uint2 words = scales[is_wide ? 2 * quad + i : quad];
+        held.scales[2 * i] = words.x;
+        held.scales[2 * i + 1] = words.y;
+      }
+    }
+    held.zero_points = 0x01010101U << (code_bits(Kind) - 1);
+    if (is_integer(Kind) && format_.zero_points >= 0)
+      held.zero_points = reinterpret_cast<const uint32_t*>(stage + kZeroPointsAt)[quad];
+    return held;
   }
 
   // The two words of float16 for a quad. Integers become subnormal numbers, as they are.
@@ -256,7 +292,7 @@ class LoneRowSlab {
       const Floats<2> b = floats_of_word<decltype(type)>(high);
       return Floats<4>{{a[0], a[1], b[0], b[1]}};
     };
-    const DType dtype = plan_.format.scale_dtype;
+    const DType dtype = format_.scale_dtype;
     if constexpr (Kind == Encoding::e2m1) {
       if (dtype == DType::uint8) {
         const auto power = [&](int i) {
@@ -312,10 +348,12 @@ class LoneRowSlab {
     }
   }
 
-  const LoneRowLaunch& plan_;
+  const LoneRowFormat& format_;
   const char* slab_;
+  char* ring_;
   int first_, end_;
-  Step held_[kHeldSteps] = {};
+  int factors_;       // where in the slab this lane copies from for the first group, or -1
+  int factor_bytes_;  // from there to the next group's
 };
 
 // Calls body(element, constant) for a dtype and one of the encodings that LoneRowFormat takes.

@@ -28,6 +28,7 @@ bool LoneRowFormat::include(const SlabLayout& layout) {
   }
   const LoneRowFormat own{layout.encoding,
                           layout.scales.dtype,
+                          size_of(layout.scales.dtype),
                           layout.group_shift,
                           layout.groups - 1,
                           static_cast<int>(layout.zero_points.start),

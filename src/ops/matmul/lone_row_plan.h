@@ -10,6 +10,7 @@ namespace hotops {
 struct LoneRowFormat {
   Encoding encoding = Encoding::int4;
   DType scale_dtype = DType::float32;
+  int scale_bytes = 0;
   int group_shift = 0;
   int last_group = 0;
   int zero_points = -1;  // -1 if there are none, as for row_scales
@@ -22,18 +23,27 @@ struct LoneRowFormat {
 };
 
 struct LoneRowTile {
-  static constexpr int kMostGroups = 24;
+  static constexpr int kMostGroups = 32;
   static constexpr int kMostThreads = kMostGroups * kGroupLanes;
-  static constexpr int kRegisters = 80;
+  static constexpr int kRegisters = 64;
   static constexpr int kChunkColumns = 16;
   static constexpr int kStepColumns = 8 * kChunkColumns;
-  static constexpr int kHeldBytes = 4096;  // of codes, that a group has in flight
+  static constexpr int kZeroPointBytes = 64;  // of a step
   // Each group's sums, each band's addends, and the squares of a norm.
   static constexpr int kSumBytes = (2 * kSlabRows + 1) * kMostGroups * 4;
 
+  // A stage holds a step's codes, scales and zero points.
+  static constexpr int stages(int bits) { return bits == 8 ? 2 : 4; }
+  static constexpr int stage_bytes(int bits) {
+    return kSlabRows * kStepColumns * bits / 8 + 32 * bits + kZeroPointBytes;
+  }
+  static constexpr int ring_bytes(int bits, int group_steps) {
+    return lesser(stages(bits), group_steps) * stage_bytes(bits);
+  }
+
   // Of a row of x in shared memory.
-  HOTOPS_INLINE static constexpr int64_t staged_bytes(int64_t depth) {
-    return ceil_div(depth, kStepColumns) * (2 * kStepColumns + 8 * 8);
+  HOTOPS_INLINE static constexpr int staged_bytes(int steps) {
+    return steps * (2 * kStepColumns + 8 * 8);
   }
 };
 

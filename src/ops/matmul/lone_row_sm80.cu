@@ -41,8 +41,7 @@ struct Band {
 // Where a block has plain weights, x also lies behind the staged row as it is.
 template <class T>
 HOTOPS_DEVICE T* plain_copy(const LoneRowLaunch& plan) {
-  return reinterpret_cast<T*>(shared_memory<char>() + LoneRowTile::kSumBytes +
-                              LoneRowTile::staged_bytes(plan.depth));
+  return reinterpret_cast<T*>(plan.after_rows(1));
 }
 
 // `meanwhile` runs once the first loads are on their way.
@@ -147,7 +146,7 @@ __global__ void __launch_bounds__(LoneRowTile::kMostThreads, 1)
   const int own_column = Band(a, own_band).column + own_row;
   const bool has_row = own_band < group_count() >> plan.split_shift && own_column < a.columns;
   T residual{};
-  const StagedRow x(shared_memory<char>() + LoneRowTile::kSumBytes, plan.steps);
+  const StagedRow x = plan.staged_row();
   stage_input<T, Kind, Normed>(a, x, [&] {
     if (has_row && a.residual != nullptr) residual = static_cast<const T*>(a.residual)[own_column];
   });
@@ -176,7 +175,7 @@ void run_lone_row(Call& call, const PackedProblem& p, const SlabPolicy& policy) 
   const int tile_slabs = policy.bands / (p.gated ? 2 : 1);
   const int64_t blocks = ceil_div(p.columns(), tile_slabs * kSlabRows);
   const LoneRowFormat& format = p.needs.lone_row_format;
-  Arguments a{LoneRowLaunch(p.needs, policy, blocks),
+  Arguments a{LoneRowLaunch(p.needs, policy),
               p.x.data,
               p.out.data,
               p.residual.data,

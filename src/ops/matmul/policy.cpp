@@ -64,7 +64,7 @@ struct Costs {
         expanded(300 + static_cast<double>(greater(shape.rows, 250))) {
     if (!can_stream(hardware, shape.dtype, shape.needs))
       streamed = 64. * static_cast<double>(shape.rows);
-    if (hardware.tier != GpuTier::sm90 || !shape.mappable || shape.rows <= kMostMixedRows) return;
+    if (hardware.tier != GpuTier::sm90 || !shape.mappable || shape.rows <= 64) return;
     const int64_t across = ceil_div(shape.weight_rows, Sm90PackedTile::kWeightRows);
     const int64_t tiles =
         round_up(across * ceil_div(shape.rows, Sm90PackedTile::kRows), hardware.sms);

@@ -28,9 +28,6 @@ struct PackedShape {
   }
 };
 
-// With more rows, plain weights that are stacked with packed ones get a product of their own.
-constexpr int kMostMixedRows = 64;
-
 // The streaming kernel's blocks add up a norm's squares in this much shared memory.
 constexpr int kNormExchangeBytes = 128;
 

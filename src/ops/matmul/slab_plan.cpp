@@ -72,20 +72,22 @@ SlabPolicy completed(SlabPolicy policy, const SlabNeeds& needs, int other_bytes,
   return policy;
 }
 
-SlabPolicy lone_row_policy(const SlabNeeds& needs, int bands, int depth_groups, int prefetch_kib,
-                           int rows, int other_bytes) {
+SlabPolicy lone_row_policy(const SlabNeeds& needs, int bands, int depth_groups, int rows,
+                           int other_bytes) {
+  const auto steps = static_cast<int>(ceil_div(needs.depth, LoneRowTile::kStepColumns));
+  const int64_t rings = int64_t{bands} * depth_groups *
+                        LoneRowTile::ring_bytes(needs.bits, ceil_div(steps, depth_groups));
   const int64_t staged =
-      rows * LoneRowTile::staged_bytes(needs.depth) + (needs.has_plain ? 2 * needs.depth : 0);
+      int64_t{rows} * LoneRowTile::staged_bytes(steps) + (needs.has_plain ? 2 * needs.depth : 0);
   SlabPolicy policy;
   policy.tier = GpuTier::sm80;
   policy.threads = bands * depth_groups * kGroupLanes;
   policy.registers = LoneRowTile::kRegisters;
   policy.shared_bytes =
-      static_cast<int>(lesser(LoneRowTile::kSumBytes + staged + other_bytes, INT32_MAX));
-  policy.why = "a lone row: the codes wait in registers for the kernel before to end";
+      static_cast<int>(lesser(LoneRowTile::kSumBytes + rings + staged + other_bytes, INT32_MAX));
+  policy.why = "a lone row: each chunk of x has a column of the product";
   policy.bands = bands;
   policy.depth_groups = depth_groups;
-  policy.prefetch_kib = prefetch_kib;
   policy.lone_row = true;
   return policy;
 }

@@ -59,10 +59,7 @@ struct SlabPolicy : Policy {
   bool lone_row = false;  // the kernel of lone_row.h, which has only bands and depth groups
 
   std::string describe() const {
-    if (lone_row) {
-      return fields("lone_row", 1, "bands", bands, "depth_groups", depth_groups, "prefetch_kib",
-                    prefetch_kib);
-    }
+    if (lone_row) return fields("lone_row", 1, "bands", bands, "depth_groups", depth_groups);
     return fields("tokens", kSlabTiles[tile].tokens, "slabs", kSlabTiles[tile].slabs, "bands",
                   bands, "depth_groups", depth_groups, "token_rows", token_rows, "panels", panels,
                   "prefetch_kib", prefetch_kib);
@@ -89,8 +86,8 @@ struct SlabPlan {
 SlabPolicy completed(SlabPolicy policy, const SlabNeeds& needs, int other_bytes, const char* why);
 
 // `rows` of x are staged, and `other_bytes` of shared memory come after them.
-SlabPolicy lone_row_policy(const SlabNeeds& needs, int bands, int depth_groups, int prefetch_kib,
-                           int rows, int other_bytes);
+SlabPolicy lone_row_policy(const SlabNeeds& needs, int bands, int depth_groups, int rows,
+                           int other_bytes);
 
 // The launch with the least shared memory.
 SlabPolicy smallest_slab_policy(const SlabNeeds& needs, int bands, int token_rows, int other_bytes);

@@ -50,12 +50,11 @@ class Launches {
     }
   }
 
-  void add_lone_row(int64_t bands, int depth_groups, int prefetch_kib) {
+  void add_lone_row(int64_t bands, int depth_groups) {
     const int64_t slabs = ceil_div(work_.weight_rows, kSlabRows);
     const int64_t even = round_up(lesser(greater(bands, 1), slabs), work_.gated ? 2 : 1);
     if (even * depth_groups * kGroupLanes > LoneRowTile::kMostThreads) return;
-    keep(lone_row_policy(work_.needs, static_cast<int>(even), depth_groups, prefetch_kib, 1,
-                         work_.other_bytes));
+    keep(lone_row_policy(work_.needs, static_cast<int>(even), depth_groups, 1, work_.other_bytes));
   }
 
   std::vector<SlabPolicy> finish() {
@@ -88,17 +87,16 @@ int largest_power_of_two(int64_t most) {
 }
 
 void add_for_lone_rows(Launches& launches, const Hardware& hardware, const SlabWork& work) {
-  const int64_t even = work.matrices * ceil_div(work.weight_rows, kSlabRows) / hardware.sms + 1;
-  const int64_t slab_bytes = work.needs.lone_row_format.code_bytes;
-  const int most_split = largest_power_of_two(slab_bytes / LoneRowTile::kHeldBytes * 2);
+  const int64_t even =
+      ceil_div(work.matrices * ceil_div(work.weight_rows, kSlabRows), hardware.sms);
+  const int most_split = largest_power_of_two(work.needs.depth / LoneRowTile::kStepColumns / 2);
   const int split = lesser(largest_power_of_two(kCrowdedGroups / even), most_split);
-  for (const int prefetch : {8, 0, 3, 14}) {
-    for (const int depth_groups : {split, 2 * split, split / 2, 4 * split}) {
-      if (depth_groups < 1 || depth_groups > most_split) continue;
-      for (const int64_t bands : {int64_t{8 / depth_groups}, even, even / 2,
-                                  int64_t{4 / depth_groups}, int64_t{16 / depth_groups}})
-        launches.add_lone_row(bands, depth_groups, prefetch * prefetch_kib(hardware));
-    }
+  for (const int depth_groups : {split, 2 * split, split / 2, 4 * split}) {
+    if (depth_groups < 1 || depth_groups > most_split) continue;
+    for (const int64_t bands :
+         {even * depth_groups <= 16 ? even : int64_t{8 / depth_groups}, int64_t{8 / depth_groups},
+          even, even / 2, int64_t{4 / depth_groups}, int64_t{16 / depth_groups}})
+      launches.add_lone_row(bands, depth_groups);
   }
 }
 

@@ -205,7 +205,15 @@ ExpertsMethod method_of(const Call& call, const Mixture& m, ExpertsMethodShape s
     shape.bits = up.needs.bits;
     shape.aligned = true;
   }
-  return select_method(call, "experts_method", shape);
+  auto methods = candidates(call.hardware(), shape);
+  // A table names a method only where it beat the first. So one from a release with another first
+  // shows its choice by the kernels that it has tuned.
+  if (!call.winners().empty() &&
+      call.winners().count("token_up " + shape.ExpertsShape::describe()) > 0) {
+    std::stable_partition(methods.begin(), methods.end(),
+                          [](const auto& x) { return x.kind == ExpertsMethod::by_token; });
+  }
+  return select_among(call, "experts_method", shape, methods).kind;
 }
 
 void run(Call& call, const Mixture& m) {

@@ -10,24 +10,13 @@ namespace {
 using UpProblem = PackedExpertsProblem<PackedExpertsShape>;
 using DownProblem = PackedExpertsProblem<PackedTokenDownShape>;
 
-HOTOPS_DEVICE StagedRow staged_row(const LoneRowLaunch& plan, int index) {
-  const int64_t offset = LoneRowTile::kSumBytes + index * LoneRowTile::staged_bytes(plan.depth);
-  return {shared_memory<char>() + offset, plan.steps};
-}
-
-// Behind so many staged rows.
-HOTOPS_DEVICE uint32_t* router_words(const LoneRowLaunch& plan, int rows) {
-  return reinterpret_cast<uint32_t*>(shared_memory<char>() + LoneRowTile::kSumBytes +
-                                     rows * LoneRowTile::staged_bytes(plan.depth));
-}
-
 // A block takes a tile of one choice, and the first half of its bands are gates. The shared expert
 // needs no routing, so its blocks keep the memory busy meanwhile.
 template <class T, Encoding Kind>
 __global__ void __launch_bounds__(LoneRowTile::kMostThreads, 1)
     lone_row_up(const __grid_constant__ LoneRowLaunch plan, Divisor tiles, Divisor slots,
                 int tile_slabs, const __grid_constant__ UpProblem p) {
-  uint32_t* words = router_words(plan, 1);
+  auto* words = reinterpret_cast<uint32_t*>(plan.after_rows(1));
   const unsigned publishers = publishing_blocks(p.routing);
   if (blockIdx.x < publishers) return publish_routing(p.routing, words);
   const auto [unit, tile] = tiles.split(blockIdx.x - publishers);
@@ -54,7 +43,7 @@ __global__ void __launch_bounds__(LoneRowTile::kMostThreads, 1)
     await_previous_kernel();
     first_pack = StagedRow::pack_of(input, plan.depth, 8 * thread_index());
   }
-  const StagedRow x = staged_row(plan, 0);
+  const StagedRow x = plan.staged_row();
   x.copy<Kind>(first_pack, input, plan.depth, thread_index(), thread_count());
   block_barrier();
   slab.multiply(x);
@@ -77,7 +66,8 @@ __global__ void __launch_bounds__(LoneRowTile::kMostThreads, 1)
                   const __grid_constant__ DownProblem p) {
   const auto [token, tile] = tiles.split(blockIdx.x);
   const int k = plan.band() < p.topk ? plan.band() : -1;
-  const int routed = find_expert(p, token, greater(k, 0), router_words(plan, p.slots()), p.topk);
+  auto* words = reinterpret_cast<uint32_t*>(plan.after_rows(p.slots()));
+  const int routed = find_expert(p, token, greater(k, 0), words, p.topk);
   const int expert = k < 0 ? 0 : routed;
   const WeightView& view = k < 0 ? p.shared_views[0] : p.routed_view;
   LoneRowSlab<Kind> slab(plan, expert >= 0 ? view.slab(expert, tile * kSlabRows) : nullptr);
@@ -89,7 +79,7 @@ __global__ void __launch_bounds__(LoneRowTile::kMostThreads, 1)
   const float given = k >= 0            ? p.weights.load(token, k)
                       : p.shared_logits ? p.shared_logits.load(token)
                                         : kInfinity;
-  const StagedRow x = staged_row(plan, plan.band());
+  const StagedRow x = plan.staged_row(plan.band());
   const int band_threads = kGroupLanes << plan.split_shift;
   if (expert >= 0) {
     const T* input = p.hidden_rows.at<T>(p.row_of(token, k));
@@ -111,7 +101,7 @@ void run_lone_rows(Call& call, const UpProblem& p, const SlabPolicy& policy) {
   const int tile_slabs = policy.bands / 2;
   const int64_t tiles = ceil_div(p.width, tile_slabs * kSlabRows);
   const int64_t blocks = p.tokens * p.slots() * tiles;
-  const LoneRowLaunch plan(p.needs, policy, blocks);
+  const LoneRowLaunch plan(p.needs, policy);
   with_lone_row_types(p.dtype, plan.format.encoding, [&](auto element, auto kind) {
     launch(call, lone_row_up<decltype(element), decltype(kind)::value>,
            publishing_blocks(p.routing) + blocks, policy, plan, Divisor(tiles), Divisor(p.slots()),
@@ -121,7 +111,7 @@ void run_lone_rows(Call& call, const UpProblem& p, const SlabPolicy& policy) {
 
 void run_lone_rows(Call& call, const DownProblem& p, const SlabPolicy& policy) {
   const int64_t tiles = ceil_div(p.hidden, kSlabRows);
-  const LoneRowLaunch plan(p.needs, policy, p.tokens * tiles);
+  const LoneRowLaunch plan(p.needs, policy);
   with_lone_row_types(p.dtype, plan.format.encoding, [&](auto element, auto kind) {
     launch(call, lone_row_down<decltype(element), decltype(kind)::value>, p.tokens * tiles, policy,
            plan, Divisor(tiles), p);

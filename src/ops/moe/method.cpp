@@ -31,6 +31,12 @@ std::vector<Method<ExpertsMethod>> candidates(const Hardware& hardware,
   if (!shape.shared_apart && !unshared && choices <= 2 * most_unshared) methods.push_back(kByToken);
   if (scans && 2 * choices > most_unsorted) methods.push_back(kSorted);
   if (can_scan && !scans && choices <= 2 * most_unsorted) methods.push_back(kByExpert);
+  // With plain weights, 4 of Qwen3.6's tokens already took 9% longer by token on an H200.
+  const bool nearly_shared = tensor_cores && shape.bits == 0 && 4 * choices > 3 * most_unshared;
+  if (nearly_shared && methods.size() > 1 && methods[0].kind == ExpertsMethod::by_token &&
+      methods[1].kind == ExpertsMethod::by_expert) {
+    std::swap(methods[0], methods[1]);
+  }
   return methods;
 }
 

@@ -20,16 +20,16 @@ std::vector<SlabPolicy> candidates(const Hardware& hardware, const PackedExperts
   return policies_for_experts(hardware, work);
 }
 
-std::vector<SlabPolicy> candidates(const Hardware& hardware, const PackedTokenDownShape& shape) {
+std::vector<SlabPolicy> candidates(const Hardware& /*hardware*/,
+                                   const PackedTokenDownShape& shape) {
   std::vector<SlabPolicy> policies;
-  for (const int prefetch : {8, 0}) {
-    for (const int depth_groups : {1, 2}) {
-      const SlabPolicy policy =
-          lone_row_policy(shape.needs, shape.slots(), depth_groups,
-                          prefetch * prefetch_kib(hardware), shape.slots(), shape.other_bytes());
-      if (shape.suits_lone_rows() && policy.threads <= LoneRowTile::kMostThreads)
-        policies.push_back(policy);
-    }
+  // A lone token's groups are few enough to hold all their codes before the wait.
+  const int split = shape.tokens == 1 && shape.needs.bits == 8 ? 2 : 1;
+  for (const int depth_groups : {split, 3 - split}) {
+    const SlabPolicy policy = lone_row_policy(shape.needs, shape.slots(), depth_groups,
+                                              shape.slots(), shape.other_bytes());
+    if (shape.suits_lone_rows() && policy.threads <= LoneRowTile::kMostThreads)
+      policies.push_back(policy);
   }
   // Over Qwen3.6's 512 columns, a split cost 1 us a layer on an H200.
   const bool splits =

@@ -109,16 +109,18 @@ Word load_once(const Word* address) {
   return *address;
 }
 
-inline void admit_next_kernel() {}
-inline void await_previous_kernel(bool /*admits_next*/ = true) {
-  emulator::awaited_previous_kernel = true;
-}
+inline void await_previous_kernel() { emulator::awaited_previous_kernel = true; }
 
 inline void prefetch(const void* address, int bytes) { emulator::check_prefetch(address, bytes); }
 inline void prefetch_line(const void* /*address*/) {}
 
 using emulator::cluster_arrive;
 using emulator::cluster_wait;
+inline void cluster_arrive_relaxed() { cluster_arrive(); }
+inline void cluster_arrive_sharing() { cluster_arrive(); }
+inline uint4 load_from_block(const void* own, int rank) {
+  return *static_cast<const uint4*>(emulator::in_block(own, rank));
+}
 
 template <class... Parameters>
 const char* start_kernel(const Call& call, void (*kernel)(Parameters...), const Grid& grid,
