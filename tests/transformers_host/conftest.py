@@ -28,15 +28,15 @@ def steps(monkeypatch):
     """Counts the fast loop's steps, and how many of them ran through Python."""
     counts = Counter()
 
-    def count(name, method):
-        original = getattr(decoding.Step, method)
+    def count(name, cls, method):
+        original = getattr(cls, method)
 
         def counting(self, *args):
             counts[name] += 1
             return original(self, *args)
 
-        monkeypatch.setattr(decoding.Step, method, counting)
+        monkeypatch.setattr(cls, method, counting)
 
-    count("all", "prepare")
-    count("in_python", "__call__")
+    count("all", decoding.FastLoop, "take_step")
+    count("in_python", decoding.Step, "__call__")
     return counts
