@@ -154,9 +154,6 @@ const char* start_kernel(const Call& call, void (*kernel)(Parameters...), const 
     cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize,
                          call.hardware().shared_bytes_per_block);
   }
-  if (const char* carve = getenv("CARVE"))
-    cudaFuncSetAttribute(function, cudaFuncAttributePreferredSharedMemoryCarveout,
-                         atoi(carve));  // EXPERIMENT
 #if CUDART_VERSION >= 11080
   if (call.hardware().dependent_launch) {
     cudaLaunchAttribute attributes[2]{};

@@ -85,3 +85,21 @@ def test_each_op_waits_for_the_one_before():
     for _ in range(5):
         graph.replay()
         assert same(replayed, expected).all()
+
+
+@pytest.mark.parametrize("rows", [1, 32])
+def test_a_weight_is_not_read_early_if_the_kernel_before_writes_it(rows):
+    source = calls.normal(bfloat16, 4096, 2048).cuda()
+    x, scale = source[:rows].clone(), torch.ones_like(source[0])
+    weight = torch.zeros_like(source)
+
+    def run():
+        hotops.rms_norm(source, scale, out=weight)
+        return hotops.linear(x, weight)
+
+    expected = run()
+    graph, replayed = capture(run)
+    for _ in range(50):
+        weight.zero_()
+        graph.replay()
+        assert torch.equal(replayed, expected)

@@ -78,9 +78,8 @@ def test_plain_weights_among_packed_ones(target, options, rows):
     call = calls.fused_linear(bfloat16, rows, 600, [64, 32, 32], **options)
     call = with_packed_weights(call, FP8, None, K_QUANT)
     kernels = [kernel for kernel, _ in launches_of(target, call)]
-    assert kernels == (
-        ["packed_product"] if rows == 1 else ["norm", "linear", *2 * ["packed_product"]]
-    )
+    apart = ["norm", "linear", *2 * ["packed_product"], *["activation"] * ("activation" in options)]
+    assert kernels == (["packed_product"] if rows == 1 else apart)
     check(target, call)
 
 

@@ -95,7 +95,7 @@ struct DeltaStepPolicy : Policy {
   static constexpr int kDraftTile = 4;
 
   int pack = 1;
-  int cluster = 1;      // blocks a key head: one, or a power of two for each of its value heads
+  int cluster = 1;      // blocks a key head: one, or one for each of its value heads
   int early_rows = 0;   // of a block's state, prefetched while the kernel before still runs
   int hint_floats = 0;  // each round's rows are prefetched in pieces of so many; 0: not at all
   int tile = 1;         // tokens that share one read of the state: 1 or kDraftTile
@@ -113,8 +113,8 @@ inline std::vector<DeltaStepPolicy> candidates(const Hardware& hardware,
   std::vector<DeltaStepPolicy> policies;
   int tile = shape.longest > 1 ? DeltaStepPolicy::kDraftTile : 1;
   const auto add = [&](int cluster, int threads, int early_rows, int hint_floats, const char* why) {
-    const int heads = greater(shape.heads_per_key() / cluster, 1);
-    const int floats = 4 + 2 * kMaxDeltaHeadSize + heads * (3 * shape.value_size + 2);
+    const int heads = shape.heads_per_key() / cluster;
+    const int floats = 2 * kMaxDeltaHeadSize + heads * (3 * shape.value_size + 2);
     DeltaStepPolicy policy;
     policy.threads = threads;
     policy.registers = shape.longest > 0 ? 128 : 64;
@@ -131,16 +131,6 @@ inline std::vector<DeltaStepPolicy> candidates(const Hardware& hardware,
     // In a cluster each channel needs a thread to hold its window until all have read it.
     const bool clusters = shape.heads_per_key() <= kMaxCluster && shape.longest <= tile &&
                           2 * shape.key_size + shape.value_size <= 512;
-    // A small block has little of the state to store, and leaves room for the next kernel's.
-    for (int parts = kMaxCluster; clusters && parts > 1; parts /= 2) {
-      const int cluster = parts * shape.heads_per_key(), rows = shape.value_size / parts;
-      if (cluster > kMaxCluster || rows * parts != shape.value_size || rows < kGroupLanes ||
-          shape.sequence_count * shape.value_heads * parts > 4 * hardware.sms) {
-        continue;
-      }
-      add(cluster, /*threads=*/static_cast<int>(round_up(2 * shape.key_size + rows, 64)),
-          /*early_rows=*/rows, /*hint_floats=*/0, "few sequences: blocks share a value head");
-    }
     if (clusters && shape.sequence_count * shape.value_heads <= hardware.sms) {
       add(/*cluster=*/shape.heads_per_key(), /*threads=*/512, /*early_rows=*/shape.value_size,
           /*hint_floats=*/0, "few sequences: one block per value head");

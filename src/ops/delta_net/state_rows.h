@@ -14,25 +14,17 @@ namespace hotops::gpu {
 struct StepGrid {
   Divisor cluster;
   Divisor key_heads;
-  Divisor head_rows;      // that a block has of each of its heads
+  Divisor value_size;
   int heads;              // value heads a block
-  int part_shift;         // two to this power of a cluster's blocks share a head's rows
   int token_floats;       // of a StagedToken
   unsigned early_blocks;  // those that may start while the kernel before still runs
   int early_rows;
   int hint_floats;
 };
 
-// The first of a block's rows.
-struct FirstRow {
-  int head;
-  int column;  // of v
-};
-
 // In shared memory.
 struct StagedToken {
-  float* squares;  // a pack, with the sum of the squares of `o` if other blocks share the head
-  float* q;        // [kMaxDeltaHeadSize], padded with zeros, as k is
+  float* q;  // [kMaxDeltaHeadSize], padded with zeros, as k is
   float* k;
   float* v;       // [rows], as the next two are
   float* factor;  // the norm's weight times its gate
@@ -41,29 +33,28 @@ struct StagedToken {
   float* beta;
 
   HOTOPS_DEVICE StagedToken(const StepGrid& grid, int token)
-      : squares(shared_memory<float>() + token * grid.token_floats),
-        q(squares + 4),
+      : q(shared_memory<float>() + token * grid.token_floats),
         k(q + kMaxDeltaHeadSize),
         v(k + kMaxDeltaHeadSize),
-        factor(v + grid.heads * grid.head_rows.value()),
-        o(factor + grid.heads * grid.head_rows.value()),
-        decay(o + grid.heads * grid.head_rows.value()),
+        factor(v + grid.heads * grid.value_size.value()),
+        o(factor + grid.heads * grid.value_size.value()),
+        decay(o + grid.heads * grid.value_size.value()),
         beta(decay + grid.heads) {}
 };
 
-// A round of rows in registers: `Lanes` lanes share each of two.
-template <class P, int Lanes>
+// A round of rows in registers: `Lanes` lanes share each of `Rows`.
+template <class P, int Lanes, int Rows>
 class StateRows {
  public:
-  HOTOPS_DEVICE StateRows(const DeltaStepProblem& p, const StepGrid& grid, FirstRow first)
-      : p_(p), grid_(grid), first_(first) {}
+  HOTOPS_DEVICE StateRows(const DeltaStepProblem& p, const StepGrid& grid, int first_head)
+      : p_(p), grid_(grid), first_head_(first_head) {}
 
   // Whether this lane's group has any row in the round.
   HOTOPS_DEVICE bool is_busy(int first) const {
-    return exists(first + group_index() * (kGroupLanes / Lanes * kRows));
+    return exists(first + group_index() * (kGroupLanes / Lanes * Rows));
   }
 
-  HOTOPS_DEVICE static int round_rows() { return kRows * (thread_count() / Lanes); }
+  HOTOPS_DEVICE static int round_rows() { return Rows * (thread_count() / Lanes); }
 
   HOTOPS_DEVICE void prefetch_row(int64_t slot, int row) const {
     if (P::kLength > 1) prefetch(address(slot, row), p_.key_size * 4);
@@ -73,7 +64,7 @@ class StateRows {
     const int column = thread_index() % Lanes * grid_.hint_floats;
     const bool hints = P::kLength > 1 && grid_.hint_floats > 0 && column < p_.key_size;
 #pragma unroll 1
-    for (int r = 0; hints && r < kRows && exists(row_of(first, r)); ++r) {
+    for (int r = 0; hints && r < Rows && exists(row_of(first, r)); ++r) {
       const float* row = address(slot, row_of(first, r));
       grid_.hint_floats < p_.key_size ? prefetch_line(row + column)
                                       : prefetch(row, p_.key_size * 4);
@@ -96,7 +87,7 @@ class StateRows {
   template <class T>
   HOTOPS_DEVICE void update(int first, const StagedToken& token) {
     // The L2 norms of q and k are applied as scalars.
-    float qq = 0, kk = 0, qk = 0, sq[kRows] = {}, sk[kRows] = {};
+    float qq = 0, kk = 0, qk = 0, sq[Rows] = {}, sk[Rows] = {};
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
       const auto q = own_pack(token.q, i);
@@ -105,7 +96,7 @@ class StateRows {
       kk = dot(k, k, kk);
       qk = dot(q, k, qk);
 #pragma unroll
-      for (int r = 0; r < kRows; ++r) {
+      for (int r = 0; r < Rows; ++r) {
         sq[r] = dot(held_[r][i].values(), q, sq[r]);
         sk[r] = dot(held_[r][i].values(), k, sk[r]);
       }
@@ -114,11 +105,11 @@ class StateRows {
     const float k_scale = rsqrtf(lane_sum(kk, Lanes) + kL2NormEps);
     qk = lane_sum(qk, Lanes);
 
-    float decay[kRows], delta[kRows];
+    float decay[Rows], delta[Rows];
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) {
+    for (int r = 0; r < Rows; ++r) {
       const int row = exists(row_of(first, r)) ? row_of(first, r) : 0;
-      const int head = grid_.head_rows.split(row).quotient;
+      const int head = grid_.value_size.split(row).quotient;
       decay[r] = token.decay[head];
       const float recalled = decay[r] * k_scale * lane_sum(sk[r], Lanes);
       delta[r] = token.beta[head] * (token.v[row] - recalled) * k_scale;
@@ -129,7 +120,7 @@ class StateRows {
     for (int i = 0; i < kPacks; ++i) {
       const auto k = own_pack(token.k, i);
 #pragma unroll
-      for (int r = 0; r < kRows; ++r) {
+      for (int r = 0; r < Rows; ++r) {
         auto values = held_[r][i].values();
 #pragma unroll
         for (int j = 0; j < P::kLength; ++j) values[j] = decay[r] * values[j] + delta[r] * k[j];
@@ -139,28 +130,27 @@ class StateRows {
   }
 
  private:
-  static constexpr int kRows = 2;
   static constexpr int kPacks = 16 / P::kLength;
   static constexpr int kStep = Lanes * P::kLength;
 
   HOTOPS_DEVICE static int first_column() { return thread_index() % Lanes * P::kLength; }
   HOTOPS_DEVICE static int row_of(int first, int r) {
-    return first + thread_index() / Lanes * kRows + r;
+    return first + thread_index() / Lanes * Rows + r;
   }
   HOTOPS_DEVICE static auto own_pack(const float* row, int i) {
     return P::load(row + first_column() + i * kStep).values();
   }
-  HOTOPS_DEVICE bool exists(int row) const { return row < grid_.heads * grid_.head_rows.value(); }
+  HOTOPS_DEVICE bool exists(int row) const { return row < grid_.heads * grid_.value_size.value(); }
   HOTOPS_DEVICE float* address(int64_t slot, int row) const {
-    const Divisor::Parts place = grid_.head_rows.split(row);
-    return p_.state.at<float>(slot, first_.head + place.quotient, first_.column + place.remainder);
+    const Divisor::Parts place = grid_.value_size.split(row);
+    return p_.state.at<float>(slot, first_head_ + place.quotient, place.remainder);
   }
 
   template <class Body>
   HOTOPS_DEVICE void for_each_pack(int64_t slot, int first, Body body) {
     const int64_t column_stride = P::kLength > 1 ? 1 : p_.state.stride[3];
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) {
+    for (int r = 0; r < Rows; ++r) {
       const int width = exists(row_of(first, r)) ? p_.key_size - first_column() : 0;
       float* own = address(slot, row_of(first, r)) + first_column() * column_stride;
 #pragma unroll
@@ -171,8 +161,8 @@ class StateRows {
 
   const DeltaStepProblem& p_;
   const StepGrid& grid_;
-  FirstRow first_;
-  P held_[kRows][kPacks];
+  int first_head_;
+  P held_[Rows][kPacks];
 };
 
 }  // namespace hotops::gpu

@@ -1,7 +1,7 @@
 // A decode step of a delta-net layer: convolution, gates, state update and gated norm.
 //
-// A block takes one key head of one sequence, with all its value heads or, in a cluster, with all
-// or part of one. A sequence has one token, or a few with drafts, which the block takes a tile at a
+// A block takes one key head of one sequence, with all its value heads or, in a cluster, with one.
+// A sequence has one token, or a few with drafts, which the block takes a tile at a
 // time.
 #include "ops/delta_net/state_rows.h"
 #include "ops/norm/normalise.h"
@@ -67,60 +67,43 @@ class Window {
 
 // From the other end of the block than the convolution.
 template <class T>
-HOTOPS_DEVICE void stage_gates(const DeltaStepProblem& p, const StepGrid& grid, FirstRow first,
+HOTOPS_DEVICE void stage_gates(const DeltaStepProblem& p, const StepGrid& grid, int first_head,
                                int64_t first_token, int tokens) {
-  const int count = grid.heads * tokens * grid.head_rows.value();
+  const int count = grid.heads * tokens * grid.value_size.value();
 #pragma unroll 1
   for (int i = thread_count() - 1 - thread_index(); i < count; i += thread_count()) {
-    const auto [pass, row] = grid.head_rows.split(i);
+    const auto [pass, row] = grid.value_size.split(i);
     const int t = tokens == 1 ? 0 : grid.heads == 1 ? pass : pass / grid.heads;
     const int head = pass - t * grid.heads;
-    const float z = to_float(p.z.at<T>(first_token + t, first.head + head)[first.column + row]);
-    const float weight = p.norm.weight.load(first.column + row);
-    const float beta = p.gates.rate(first_token + t, first.head + head);
-    const float decay = expf(p.gates.log_decay(first_token + t, first.head + head));
+    const float z = to_float(p.z.at<T>(first_token + t, first_head + head)[row]);
+    const float weight = p.norm.weight.load(row);
+    const float beta = p.gates.rate(first_token + t, first_head + head);
+    const float decay = expf(p.gates.log_decay(first_token + t, first_head + head));
     const StagedToken staged(grid, t);
-    staged.factor[head * grid.head_rows.value() + row] = (weight + p.norm.offset) * silu(z);
+    staged.factor[head * grid.value_size.value() + row] = (weight + p.norm.offset) * silu(z);
     if (row > 0) continue;
     staged.beta[head] = beta;
     staged.decay[head] = decay;
   }
 }
 
-// Calls body(token, head, o) in a group for each, where o holds the block's rows of that head.
-template <class Body>
-HOTOPS_DEVICE void for_each_head(const StepGrid& grid, int tokens, Body body) {
+// A group takes one head of one token.
+template <class T>
+HOTOPS_DEVICE void write_gated_norm(const DeltaStepProblem& p, const StepGrid& grid, int first_head,
+                                    int64_t first_token, int tokens) {
 #pragma unroll 1
   for (int pass = group_index(); pass < grid.heads * tokens; pass += group_count()) {
     const int t = tokens == 1 ? 0 : grid.heads == 1 ? pass : pass / grid.heads;
     const int head = pass - t * grid.heads;
-    body(t, head, StagedToken(grid, t).o + head * grid.head_rows.value());
-  }
-}
-
-HOTOPS_DEVICE float sum_of_squares(const StepGrid& grid, const float* o) {
-  float squares = 0;
-  for (int i = lane_index(); i < grid.head_rows.value(); i += kGroupLanes) squares += o[i] * o[i];
-  return lane_sum(squares);
-}
-
-// The blocks that share a head have each shared their sum by now.
-template <class T>
-HOTOPS_DEVICE void write_gated_norm(const DeltaStepProblem& p, const StepGrid& grid, FirstRow first,
-                                    int rank, int64_t first_token, int tokens) {
-  for_each_head(grid, tokens, [&](int t, int head, const float* o) {
-    const StagedToken staged(grid, t);
-    const int parts = 1 << grid.part_shift;
-    const int other = (rank & -parts) + (lane_index() & (parts - 1));
-    const float squares =
-        parts == 1 ? sum_of_squares(grid, o)
-                   : lane_sum(bit_cast<float>(load_from_block(staged.squares, other).x), parts);
-    const float scale = inverse_rms(squares, p.value_size, p.norm.eps);
-    const float* factor = staged.factor + head * grid.head_rows.value();
-    T* out = p.out.at<T>(first_token + t, first.head + head) + first.column;
-    for (int i = lane_index(); i < grid.head_rows.value(); i += kGroupLanes)
+    const float* o = StagedToken(grid, t).o + head * p.value_size;
+    const float* factor = StagedToken(grid, t).factor + head * p.value_size;
+    float squares = 0;
+    for (int i = lane_index(); i < p.value_size; i += kGroupLanes) squares += o[i] * o[i];
+    const float scale = inverse_rms(lane_sum(squares), p.value_size, p.norm.eps);
+    T* out = p.out.at<T>(first_token + t, first_head + head);
+    for (int i = lane_index(); i < p.value_size; i += kGroupLanes)
       out[i] = from_float<T>(o[i] * scale * factor[i]);
-  });
+  }
 }
 
 template <class T, class Rows, int Tile, bool Drafts>
@@ -131,11 +114,8 @@ __global__ void __launch_bounds__(Drafts ? DeltaStepPolicy::kMaxDraftThreads
   const Divisor::Parts by_key = grid.key_heads.split(in_cluster.quotient);
   const int sequence = by_key.quotient;
   const int rank = in_cluster.remainder;
-  const FirstRow first_row{
-      by_key.remainder * (grid.heads * grid.cluster.value() >> grid.part_shift) +
-          (rank >> grid.part_shift) * grid.heads,
-      (rank & ((1 << grid.part_shift) - 1)) * grid.head_rows.value()};
-  const int rows = grid.heads * grid.head_rows.value();
+  const int first_head = (by_key.remainder * grid.cluster.value() + rank) * grid.heads;
+  const int rows = grid.heads * grid.value_size.value();
   for (int i = p.key_size + thread_index(); i < kMaxDeltaHeadSize; i += thread_count()) {
 #pragma unroll
     for (int t = 0; t < Tile; ++t) StagedToken(grid, t).q[i] = StagedToken(grid, t).k[i] = 0;
@@ -145,8 +125,7 @@ __global__ void __launch_bounds__(Drafts ? DeltaStepPolicy::kMaxDraftThreads
   const int channels = 2 * p.key_size + rows;
   const auto part_of = [&](int i) { return i < p.key_size ? 0 : i < 2 * p.key_size ? 1 : 2; };
   const auto channel_of = [&](int i) {
-    const int first = part_of(i) < 2 ? by_key.remainder * p.key_size
-                                     : first_row.head * p.value_size + first_row.column;
+    const int first = part_of(i) < 2 ? by_key.remainder * p.key_size : first_head * p.value_size;
     return i + part_of(i) * (p.key_heads - 1) * p.key_size + first;
   };
   const auto find_origin = [&] {
@@ -154,11 +133,11 @@ __global__ void __launch_bounds__(Drafts ? DeltaStepPolicy::kMaxDraftThreads
     const int64_t slot = p.sequences.slot(sequence);
     return Origin{slot, slot};
   };
-  Rows state(p, grid, first_row);
+  Rows state(p, grid, first_head);
   if (const int back = thread_count() - 1 - thread_index(); back < p.value_size) {
     prefetch_line(p.norm.weight.at<char>() + back * size_of(p.norm.weight.dtype));
     const View<1>& gate = back % 2 == 0 ? p.gates.a_log : p.gates.dt_bias;
-    prefetch_line(gate.at<char>() + first_row.head * gate.stride[0] * size_of(gate.dtype));
+    prefetch_line(gate.at<char>() + first_head * gate.stride[0] * size_of(gate.dtype));
   }
   if (!p.settled) {
     // The kernel before may yet change the slot, so this read only steers prefetches.
@@ -179,8 +158,8 @@ __global__ void __launch_bounds__(Drafts ? DeltaStepPolicy::kMaxDraftThreads
     // In a ragged batch, the other kernels have seen to these.
     for (int64_t t = 0; t < length && !p.sequences.cu_seqlens; ++t) {
       for (int row = thread_index(); row < rows; row += thread_count()) {
-        const auto [head, column] = grid.head_rows.split(row);
-        p.out.at<T>(first_token + t, first_row.head + head)[first_row.column + column] = T{};
+        const auto [head, column] = grid.value_size.split(row);
+        p.out.at<T>(first_token + t, first_head + head)[column] = T{};
       }
     }
     return;
@@ -210,8 +189,9 @@ __global__ void __launch_bounds__(Drafts ? DeltaStepPolicy::kMaxDraftThreads
       last = i;
     }
     await_previous_kernel();
-    stage_gates<T>(p, grid, first_row, first_token + done, tokens);
+    stage_gates<T>(p, grid, first_head, first_token + done, tokens);
     block_barrier();
+    if (grid.cluster.value() > 1) cluster_arrive_relaxed();
 
     const auto slot_after = [&](int t) {
       return Drafts ? p.sequences.draft_slots.integer(sequence, done + t) : origin.slot;
@@ -230,32 +210,29 @@ __global__ void __launch_bounds__(Drafts ? DeltaStepPolicy::kMaxDraftThreads
       }
     }
     block_barrier();
-    if (grid.part_shift > 0) {
-      for_each_head(grid, tokens, [&](int t, int /*head*/, const float* o) {
-        const float squares = sum_of_squares(grid, o);
-        if (lane_index() == 0) *StagedToken(grid, t).squares = squares;
-      });
-    }
-    if (grid.cluster.value() > 1) {
-      cluster_arrive_sharing();
-      cluster_wait();
-    }
-    write_gated_norm<T>(p, grid, first_row, rank, first_token + done, tokens);
-    // Until here the other blocks may still read this one's sums.
-    if (grid.part_shift > 0) cluster_arrive_relaxed();
+    write_gated_norm<T>(p, grid, first_head, first_token + done, tokens);
+    if (grid.cluster.value() > 1) cluster_wait();
     store_window();
-    if (grid.part_shift > 0) cluster_wait();
     if (done + Tile >= length) return;
     origin = {slot_after(Tile - 1), origin.window_slot, done + Tile - 1};
     block_barrier();
   }
 }
 
-template <class T, class Rows>
+template <class T, class P, int Lanes>
 auto* kernel_for(const DeltaStepProblem& problem, const DeltaStepPolicy& policy) {
-  if (!problem.sequences.accepted) return delta_step<T, Rows, 1, false>;
-  return policy.tile == 1 ? delta_step<T, Rows, 1, true>
-                          : delta_step<T, Rows, DeltaStepPolicy::kDraftTile, true>;
+  using OneRow = StateRows<P, Lanes, 1>;
+  using TwoRows = StateRows<P, Lanes, 2>;
+  if (problem.sequences.accepted) {
+    return policy.tile == 1 ? delta_step<T, TwoRows, 1, true>
+                            : delta_step<T, TwoRows, DeltaStepPolicy::kDraftTile, true>;
+  }
+  // With two rows a lane, a block of a cluster holds its whole head before the kernel before ends.
+  // Many sequences would crowd L2 so: batch 64 took 104 us on an H200.
+  if constexpr (Lanes == 8) {
+    if (policy.cluster > 1) return delta_step<T, TwoRows, 1, false>;
+  }
+  return delta_step<T, OneRow, 1, false>;
 }
 
 void run(Call& call, const DeltaStepProblem& problem, const DeltaStepPolicy& policy) {
@@ -263,23 +240,19 @@ void run(Call& call, const DeltaStepProblem& problem, const DeltaStepPolicy& pol
   const Hardware& hardware = call.hardware();
   const unsigned early_blocks =
       policy.early_rows > 0 ? hardware.sms * resident_blocks(policy, hardware) : 0;
-  const int parts = greater(policy.cluster / problem.heads_per_key(), 1);
   const StepGrid grid{Divisor(policy.cluster),
                       Divisor(problem.key_heads),
-                      Divisor(problem.value_size / parts),
-                      problem.heads_per_key() * parts / policy.cluster,
-                      __builtin_ctz(parts),
+                      Divisor(problem.value_size),
+                      problem.heads_per_key() / policy.cluster,
                       policy.shared_bytes / policy.tile / 4,
                       early_blocks,
                       policy.early_rows,
                       policy.hint_floats};
   with_float_type(problem.dtype, [&](auto element) {
     using T = decltype(element);
-    auto* kernel = kernel_for<T, StateRows<Pack<float, 1>, 16>>(problem, policy);
-    if (policy.pack > 1) {
-      kernel = problem.key_size <= 128 ? kernel_for<T, StateRows<Pack<float>, 8>>(problem, policy)
-                                       : kernel_for<T, StateRows<Pack<float>, 16>>(problem, policy);
-    }
+    auto* kernel = policy.pack == 1          ? kernel_for<T, Pack<float, 1>, 16>(problem, policy)
+                   : problem.key_size <= 128 ? kernel_for<T, Pack<float>, 8>(problem, policy)
+                                             : kernel_for<T, Pack<float>, 16>(problem, policy);
     launch_clusters(call, kernel, blocks, policy.cluster, policy, problem, grid);
   });
 }

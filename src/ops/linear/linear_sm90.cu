@@ -412,8 +412,6 @@ void run(Call& call, const LinearProblem& p, const ProductPolicy& policy) {
   const int64_t blocks = int64_t{tiles} * a.token_tiles * policy.splits;
   const Hardware& hardware = call.hardware();
   a.early_steps = p.settled && blocks <= hardware.sms ? policy.stages : 0;
-  if (const char* e = getenv("EARLY"))
-    a.early_steps = lesser(a.early_steps, atoi(e));  // EXPERIMENT
   a.prefetching_blocks =
       static_cast<int>(lesser(blocks, hardware.sms * resident_blocks(policy, hardware)));
   const int share = policy.prefetch_kib * 1024 / (a.prefetching_blocks * policy.tile_rows);

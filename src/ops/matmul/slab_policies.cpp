@@ -86,18 +86,19 @@ int largest_power_of_two(int64_t most) {
   return static_cast<int>(next_power_of_two(greater(most, 1) + 1) / 2);
 }
 
+// As many groups as an SM holds share its slabs, in one block or in two equal ones. Experts take
+// small blocks, as each has its own few slabs.
 void add_for_lone_rows(Launches& launches, const Hardware& hardware, const SlabWork& work) {
   const int64_t even =
       ceil_div(work.matrices * ceil_div(work.weight_rows, kSlabRows), hardware.sms);
+  const int groups = even <= 2 ? kMostGroups : LoneRowTile::kMostGroups;
   const int most_split = largest_power_of_two(work.needs.depth / LoneRowTile::kStepColumns / 2);
-  const int split = lesser(largest_power_of_two(kCrowdedGroups / even), most_split);
-  for (const int depth_groups : {split, 2 * split, split / 2, 4 * split}) {
-    if (depth_groups < 1 || depth_groups > most_split) continue;
-    for (const int64_t bands :
-         {even * depth_groups <= 16 ? even : int64_t{8 / depth_groups}, int64_t{8 / depth_groups},
-          even, even / 2, int64_t{4 / depth_groups}, int64_t{16 / depth_groups}})
-      launches.add_lone_row(bands, depth_groups);
-  }
+  const int split = lesser(largest_power_of_two(groups / even), most_split);
+  const bool halves = !work.gated && even % 2 == 0 && even * split > kMostGroups;
+  if (work.matrices == 1 && even <= groups) launches.add_lone_row(halves ? even / 2 : even, split);
+  launches.add_lone_row(kUsualGroups / split, split);
+  if (2 * split <= most_split) launches.add_lone_row(kUsualGroups / split, 2 * split);
+  if (split > 1) launches.add_lone_row(2 * kUsualGroups / split, split / 2);
 }
 
 void add_for_one_token(Launches& launches, const Hardware& hardware, const SlabWork& work) {

@@ -1,0 +1,39 @@
+"""Kernels overlap in a graph. A race between them would change some step's bits."""
+
+import pytest
+import torch
+
+from hotops._measuring.machine import confined
+from hotops._models.loading import find_model, require_patch
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+REPLAYS = 1000
+
+
+@pytest.fixture(
+    scope="module", params=["qwen3.6-35b-a3b", "qwen3.6-35b-a3b-fp8", "llama-3.1-8b-int4"]
+)
+def model(request):
+    model = find_model(request.param, "cuda", layers=4)
+    require_patch(model)
+    return model
+
+
+def everything_written(model, prompt):
+    torch.manual_seed(0)
+    result = model.generate(
+        prompt, max_new_tokens=REPLAYS, do_sample=True, return_dict_in_generate=True
+    )
+    # The last attention layer's keys hold a trace of every kernel of every step.
+    return result.sequences, result.past_key_values.layers[-1].keys
+
+
+@pytest.mark.parametrize("sms", [None, 16])
+@pytest.mark.parametrize("batch", [1, 4, 32])
+def test_a_thousand_replays_on_cuda_repeat_to_the_bit(model, batch, sms, steps):
+    prompt = torch.randint(1000, (batch, 16), generator=torch.Generator().manual_seed(0)).cuda()
+    with confined(model.device, sms):
+        first, second = (everything_written(model, prompt) for _ in range(2))
+    assert steps["all"] - steps["in_python"] > REPLAYS
+    assert first[1].shape[2] == 16 + REPLAYS - 1
+    assert all(map(torch.equal, first, second))
