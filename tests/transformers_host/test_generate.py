@@ -7,6 +7,7 @@ import torch
 import transformers
 from transformers import RepetitionPenaltyLogitsProcessor as PenaltyFrom
 
+from hotops._measuring.interception import intercepted
 from tiny_models import (
     CACHE_KINDS,
     FAMILIES,
@@ -272,3 +273,19 @@ def test_greedy_search_over_nan_goes_on_as_unpatched_or_says_so():
     model.lm_head.weight[7] = torch.nan
     with announced("some logits are NaN"):
         model.generate(**prompts([5]), max_new_tokens=4)
+
+
+@pytest.mark.parametrize("lengths", [[9], [9, 4, 7]])
+def test_the_last_layer_finishes_only_the_prompts_last_tokens(lengths):
+    model, inputs, rows = build("qwen3_moe"), prompts(lengths), []
+    options = dict(inputs, max_new_tokens=1, output_logits=True, return_dict_in_generate=True)
+
+    def note(op, arguments, run):
+        rows.extend([len(arguments["x"])] * (op == "fused_moe"))
+        return run()
+
+    with intercepted(note):
+        ours = patched(model).generate(**options)
+    assert set(rows[:-1]) == {sum(lengths)}
+    assert rows[-1] == len(lengths)
+    assert_close(ours.logits[0], model.generate(**options).logits[0])

@@ -1,7 +1,8 @@
 """The loop over a decoder's layers."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
+from itertools import islice
 from typing import NamedTuple
 
 from torch import Tensor
@@ -63,12 +64,13 @@ class Decoder(NamedTuple):
                 hidden.add_(feature)
         return hidden
 
-    def at_ends(self, hidden: Tensor, batch: Batch, pasts: Sequence[Past], ends: Tensor) -> Tensor:
+    def at_ends(self, hidden: Tensor, batch: Batch, pasts: Iterable[Past], ends: Tensor) -> Tensor:
         """Only the rows of the sequences' last tokens, which spares most of the last layer."""
         if len(batch.image_features) >= len(self.layers) or self.layer_ends:
             return self(hidden, batch, pasts)[ends]
-        (*others, (mixer, feed_forward)), past = self.layers, pasts[-1]
-        hidden = self._replace(layers=others)(hidden, batch, pasts[:-1])
+        (*others, (mixer, feed_forward)), pasts = self.layers, iter(pasts)
+        hidden = self._replace(layers=others)(hidden, batch, islice(pasts, len(others)))
+        (past,) = pasts
         if isinstance(mixer, Attention) and isinstance(past, PagedCache):
             hidden = mixer.at_ends(hidden, batch, past, ends)
         else:

@@ -331,6 +331,11 @@ def _run_layers(
     places = past.place(live, new, skips_padding)
     if prompt is not None and is_graphed:
         hidden = prompt.run_layers(hidden, batch, past, places)
+    elif prompt is not None and prompt.shows_only_ends and is_plain and new > 1:
+        assert batch.cu_seqlens is not None
+        ends = batch.cu_seqlens[1:].long() - 1
+        last = decoder.at_ends(hidden, batch, past.open(places), ends)
+        hidden = torch.zeros_like(hidden).index_copy_(0, ends, last)
     else:
         keep = (lambda hidden: states.append(unpacked(hidden.clone()))) if every_layer else None
         hidden = decoder(hidden, batch, past.open(places), keep)

@@ -273,7 +273,7 @@ def _generate(
 
     runs_alone = scoring is None and drafter is None
     with workspace_for(plan.decoder, reading, plan.need, runs_alone) as (workspace, recorder):
-        may_skip = plan.live is not None and is_left_padded(plan.live) and not reading.left
+        may_skip = (plan.live is None or is_left_padded(plan.live)) and not reading.left
         states: list[Tensor] = []
         collected = states if drafter and drafter.reads_states else None
         outputs = Prompt(reading, arguments[CACHE], workspace, recorder, may_skip, collected).feed(

@@ -30,6 +30,11 @@ class Prompt(NamedTuple):
     padding_is_unseen: bool  # `generate` never shows what a decoder gives before a prompt begins
     states: list[Tensor] | None = None  # collects the decoder's results, for a drafter
 
+    @property
+    def shows_only_ends(self) -> bool:
+        """Whether each sequence's last token is the only one whose result is read."""
+        return self.padding_is_unseen and self.states is None
+
     def feed(self, prefill: Callable[[], _Result]) -> _Result:
         return with_value(current_prompt, self, prefill)
 
