@@ -8,6 +8,7 @@
 #include "hotops/error.h"
 #include "hotops/hardware.h"
 #include "hotops/linear.h"
+#include "hotops/lora.h"
 #include "hotops/moe.h"
 #include "hotops/norm.h"
 #include "hotops/rope.h"

@@ -8,6 +8,7 @@ from hotops._ops.cache import copy_blocks, reshape_and_cache
 from hotops._ops.delta_net import causal_conv1d, fused_delta_net, gated_delta_rule
 from hotops._ops.embedding import embedding
 from hotops._ops.linear import fused_linear, linear
+from hotops._ops.lora import lora
 from hotops._ops.moe import (
     ClampedSwiGLU,
     RoutingRule,
@@ -45,6 +46,7 @@ __all__ = [
     "gated_delta_rule",
     "gelu_and_mul",
     "linear",
+    "lora",
     "moe_compute_token_index",
     "moe_expand_input",
     "moe_group_gemm",

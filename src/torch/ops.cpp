@@ -42,6 +42,28 @@ void fused_linear(Context& context, In out, Maybe norm_out, In x, List weights, 
                        {{norm_weight, eps, offset}, norm_out, activation, residual});
 }
 
+void lora(Context& context, In out, In x, In y, List a, List b, Maybe indices,
+          const std::vector<double>& scales, const std::vector<int64_t>& starts,
+          Activation activation) {
+  const auto require_one_each = [&](const char* name, size_t count, bool may_be_empty) {
+    if (count == a.size() || (may_be_empty && count == 0)) return;
+    throw ArgumentError(std::string("lora: ") + name + " has length " + std::to_string(count) +
+                        ", needs that of lora_a, " + std::to_string(a.size()));
+  };
+  require_one_each("lora_b", b.size(), false);
+  require_one_each("scales", scales.size(), true);
+  require_one_each("starts", starts.size(), true);
+  std::vector<LoraSlice> slices;
+  slices.reserve(a.size());
+  int64_t end = 0;
+  for (size_t i = 0; i < a.size(); ++i) {
+    const float scale = scales.empty() ? 1 : static_cast<float>(scales[i]);
+    slices.push_back({a[i], b[i], starts.empty() ? end : starts[i], scale});
+    end += b[i].size(1);
+  }
+  hotops::lora(context, out, x, y, slices, indices, activation);
+}
+
 void reshape_and_cache(Context& context, In key, In value, In key_cache, In value_cache, In slots,
                        float k_scale, float v_scale) {
   hotops::reshape_and_cache(context, key, value, {key_cache, value_cache, k_scale, v_scale}, slots);
@@ -204,6 +226,9 @@ constexpr Op kOps[] = {
      "Tensor(a!) out, Tensor(b!)? norm_out, Tensor x, Tensor[] weights, Tensor[] biases, "
      "Tensor? norm_weight, float eps, float weight_offset, int activation, Tensor? residual, int[] "
      "formats=[]"},
+    {"lora", boxed<lora>,
+     "Tensor(a!) out, Tensor x, Tensor y, Tensor[] lora_a, Tensor[] lora_b, Tensor? indices, "
+     "float[] scales, int[] starts, int activation"},
     {"reshape_and_cache", boxed<reshape_and_cache>,
      "Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor slot_mapping, "
      "float k_scale=1.0, float v_scale=1.0"},

@@ -72,6 +72,33 @@ def linear(dtype, rows, inner, columns, biased=False, **options):
     )
 
 
+def lora(dtype, tokens, inner, widths, ranks=16, adapters=3, weight_dtype=None, gap=0, **options):
+    """`tokens` is a count or each one's index. `gap` columns precede each slice and end `y`.
+
+    With `adapters` of None, there is one and no indices.
+    """
+    chosen = torch.randint(-1, adapters or 1, [tokens]) if isinstance(tokens, int) else tokens
+    chosen = torch.as_tensor(chosen)
+    ranks = [ranks] * len(widths) if isinstance(ranks, int) else ranks
+
+    def stacked(*shape):
+        weights = projection(weight_dtype or dtype, adapters or 1, *shape)
+        unused = [i for i in range(adapters or 0) if i not in chosen]
+        return weights.index_fill_(0, torch.tensor(unused, dtype=torch.int64), torch.nan)
+
+    *first_columns, width = accumulate([gap, *(width + gap for width in widths)])
+    return Call(
+        "lora",
+        x=normal(dtype, len(chosen), inner),
+        y=normal(dtype, len(chosen), width),
+        lora_a=[stacked(rank, inner) for rank in ranks],
+        lora_b=[stacked(*shape) for shape in zip(widths, ranks, strict=True)],
+        indices=chosen if adapters else None,
+        starts=first_columns if gap else (),
+        **options,
+    )
+
+
 def fused_linear(dtype, rows, inner, widths, extras=(), **options):
     """`extras` names the optional tensors to pass."""
     optional = {

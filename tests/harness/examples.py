@@ -45,6 +45,7 @@ def builders(dtype, tokens):
             [48, 24],
             ["biases", "norm_weight", "norm_out", "residual"],
         ),
+        "lora": bound(calls.lora, torch.arange(tokens) % 4 - 1, 256, [48, 24], scales=[2.0, 0.5]),
         "embedding": bound(calls.embedding, tokens, 50, 72),
         "rotary_embedding": bound(calls.rotary_embedding, tokens, (4, 2), 64),
         "rope_and_cache": bound(

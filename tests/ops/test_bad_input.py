@@ -39,7 +39,8 @@ def test_a_missing_tensor(device, op):
     parameters = inspect.signature(getattr(hotops, op)).parameters
     optional = {name for name, x in parameters.items() if x.default is None}
     optional |= {"shared_expert.logits", "key" if op == "rotary_embedding" else ""}
-    for name in (call.tensors.keys() | call.arguments.keys() & {"weights", "biases"}) - optional:
+    lists = call.arguments.keys() & {"weights", "biases", "lora_a", "lora_b"}
+    for name in (call.tensors.keys() | lists) - optional:
         missing = with_tensor(call, name, lambda x: None)
         if name in call.arguments:
             missing = call.replace(**{name: None})
@@ -79,6 +80,7 @@ FIRST_AXIS_IS_BOUND = {
     "fused_add_rms_norm": "residual weight",
     "linear": "bias",
     "fused_linear": "biases[1] norm_weight norm_out residual",
+    "lora": "y lora_a[1] lora_b[0] indices",
     "rotary_embedding": "positions key",
     "rope_and_cache": "positions key value value_cache slot_mapping query_norm key_norm",
     "reshape_and_cache": "value value_cache slot_mapping",
@@ -99,6 +101,7 @@ LAST_AXIS_IS_BOUND = {
     "gelu_and_mul": "x",
     "linear": "weight",
     "fused_linear": "weights[0] weights[1] residual",
+    "lora": "y lora_a[0] lora_b[1]",
     "rotary_embedding": "query key cos_sin_cache",
     "rope_and_cache": "key value cos_sin_cache key_cache value_cache",
     "reshape_and_cache": "value key_cache value_cache",
@@ -153,6 +156,12 @@ def test_a_wrong_out(device, op):
         ("fused_linear", "activation", "relu"),
         ("fused_linear", "activation", "silu"),  # With a residual.
         ("fused_linear", "weights", []),
+        ("lora", "activation", "relu"),
+        ("lora", "lora_b", []),
+        ("lora", "scales", [1.0]),
+        ("lora", "starts", [0]),
+        ("lora", "starts", [0, 47]),
+        ("lora", "starts", [-1, 48]),
         ("rotary_embedding", "head_size", 0),
         ("paged_attention", "softcap", -1.0),
         ("flash_attn_with_block_tables", "window_right", 3),
@@ -184,6 +193,9 @@ def test_a_wrong_option(device, op, name, value):
         (lambda: calls.gated_delta_rule(bfloat16, [3], sizes=(264, 8)), "256"),
         (lambda: calls.causal_conv1d(bfloat16, [3], width=9), "8"),
         (lambda: calls.fused_linear(bfloat16, 1, 8, [8] * 5), "weights"),
+        (lambda: calls.lora(bfloat16, 1, 8, [8] * 9), "1 to 8"),
+        (lambda: calls.lora(bfloat16, 1, 8, [8], 513), "512"),
+        (lambda: calls.lora(bfloat16, 1, 8, [7], activation="silu"), "even"),
         (lambda: calls.rotary_embedding(bfloat16, 1, (1, 1), 32, 64), "cos_sin_cache"),
         (lambda: calls.topk_softmax(bfloat16, 1, 2049, 8), "2048"),
         (lambda: calls.sample(bfloat16, 2, 0), "logits"),
@@ -198,6 +210,8 @@ def first_past_the_end(call, name):
         return call["key_cache"].shape[:2].numel()
     if name == "seq_lens":
         return call["block_tables"].shape[1] * call["key_cache"].shape[1] + 1
+    if name == "indices":
+        return len(call["lora_a"][0])
     if name == "dst_src":
         return len(call["x"]) * call["topk"]
     if name in ("cu_seqlens", "cu_seqlens_q", "expert_sizes"):
@@ -210,6 +224,7 @@ def first_past_the_end(call, name):
 @pytest.mark.parametrize(
     ("op", "name", "at"),
     [
+        ("lora", "indices", 3),
         ("rotary_embedding", "positions", 3),
         ("rope_and_cache", "positions", 3),
         ("rope_and_cache", "slot_mapping", 3),

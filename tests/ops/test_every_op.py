@@ -77,6 +77,7 @@ TOKEN_INPUTS = {
     "silu_and_mul": "x",
     "linear": "x",
     "fused_linear": "x",
+    "lora": "x",
     "rope_and_cache": "query",
     "paged_attention": "query",
     "flash_attn_with_block_tables": "query",

@@ -163,6 +163,16 @@ CALLS = {
     "gated_delta_rule": of(calls.gated_delta_rule, **sequences, **memories, l2norm=flags),
     "fused_delta_net": of(calls.fused_delta_net, **convolutions, **memories),
     "sample": of(calls.sample, rows=st.integers(1, 6), **draws),
+    "lora": of(
+        calls.lora,
+        tokens=st.integers(1, 20),
+        inner=sizes(16, 700),
+        widths=st.lists(sizes(32, 150), min_size=1, max_size=3),
+        ranks=sizes(1, 40),
+        adapters=st.none() | st.integers(1, 3),
+        weight_dtype=st.sampled_from([None, torch.float32]),
+        gap=st.integers(0, 9),
+    ),
     "rejection_sample": of(
         calls.rejection_sample, sequences=st.integers(1, 4), width=st.integers(1, 4), **draws
     ),

@@ -11,6 +11,7 @@ from hotops.reference._cache import copy_blocks, reshape_and_cache
 from hotops.reference._delta_net import causal_conv1d, fused_delta_net, gated_delta_rule
 from hotops.reference._embedding import embedding
 from hotops.reference._linear import fused_linear, linear
+from hotops.reference._lora import lora
 from hotops.reference._moe import (
     fused_experts,
     fused_moe,
@@ -37,6 +38,7 @@ __all__ = [
     "gated_delta_rule",
     "gelu_and_mul",
     "linear",
+    "lora",
     "moe_compute_token_index",
     "moe_expand_input",
     "moe_group_gemm",
