@@ -161,7 +161,7 @@ def test_packed_weights_are_not_reloaded():
     [
         (dict(dynamic={"+:.*": dict(bits=2)}), {}, "hotops has no kernels for its bits=2"),
         ({}, dict(load_format="dummy"), "the load format is dummy"),
-        ({}, dict(enable_lora=True), "LoRA is on"),
+        ({}, dict(enable_lora=True, fully_sharded_loras=True), "LoRA"),
     ],
     ids=["scheme", "dummy", "lora"],
 )

@@ -150,8 +150,9 @@ def test_a_state_that_only_vllms_delta_net_reads(tmp_path, options, reason):
 
 
 @with_libraries
-def test_lora(llama):
-    assert_left_to_vllm(llama, "LoRA", tolerance=0.1, enable_lora=True, dtype="bfloat16")
+def test_fully_sharded_lora(llama):
+    options = dict(enable_lora=True, fully_sharded_loras=True, dtype="bfloat16")
+    assert_left_to_vllm(llama, "LoRA", tolerance=0.1, **options)
 
 
 @with_libraries

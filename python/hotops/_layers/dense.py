@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from hotops._layers.adapters import Adapters
 from hotops._layers.foreign import Foreign, ForeignProjection
 from hotops._ops.linear import fused_linear
 from hotops._ops.norm import rms_norm
@@ -42,6 +43,7 @@ class Projection(NamedTuple):
     weights: Sequence[Tensor]
     biases: Sequence[Tensor] = ()
     reduce: Reduction | None = None
+    adapters: Adapters = Adapters()
 
     def of_normed(
         self,
@@ -52,6 +54,10 @@ class Projection(NamedTuple):
         norm_out: Tensor | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
+        if self.adapters.are_active:
+            normed = x.new_empty(x.shape) if norm_out is None else norm_out
+            y = self._replace(adapters=Adapters()).of_normed(x, norm, norm_out=normed)
+            return self.adapters.added_to(y, normed, activation, out)
         if not isinstance(norm, Norm):
             x = norm(x) if norm_out is None else norm_out.copy_(norm(x))
             return fused_linear(x, self.weights, self.biases, activation=activation, out=out)
@@ -71,11 +77,15 @@ class Projection(NamedTuple):
         """`residual + post_norm(projection(x))`."""
         if post_norm is None and self.reduce is None:
             # In place, since a BLAS would otherwise copy the residual first.
-            return fused_linear(x, self.weights, self.biases, residual=residual, out=residual)
-        y = fused_linear(x, self.weights, self.biases)
+            return self._of(x, residual)
+        y = self._of(x)
         for step in (self.reduce, post_norm):
             y = y if step is None else step(y)
         return y.add_(residual)
+
+    def _of(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        y = fused_linear(x, self.weights, self.biases, residual=residual, out=residual)
+        return self.adapters.added_to(y, x) if self.adapters.are_active else y
 
 
 AnyProjection = Projection | ForeignProjection

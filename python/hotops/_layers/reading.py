@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
+from hotops._layers.adapters import Adapters, LowRank, TokenAdapters
 from hotops._layers.attention import Attend, Attention
 from hotops._layers.decoder import Decoder, DecoderLayer, FeedForward, Mixer
 from hotops._layers.delta_net import DeltaNet, order_of_interleaved
@@ -77,6 +78,8 @@ class Reader(ABC):
     norm or a projection, else the block, else the layer. `left` then holds that module and why.
     """
 
+    token_adapters: TokenAdapters | None = None  # where tokens choose among the adapters
+
     def __init__(self, family: Family, config: Any) -> None:
         self.family = family
         self.left: dict[nn.Module, str] = {}
@@ -90,6 +93,10 @@ class Reader(ABC):
     @abstractmethod
     def require_linear(self, module: Any) -> None:
         """Raises unless `module` is a plain linear layer."""
+
+    @abstractmethod
+    def low_rank(self, module: Any) -> list[LowRank] | None:
+        """What `module` adds to its `base_layer`, or None unless it is a LoRA wrapper."""
 
     @abstractmethod
     def attention_facts(self, module: Any) -> AttentionFacts: ...
@@ -148,13 +155,23 @@ class Reader(ABC):
         eps = _eps_of(self.take(module, "weight"))
         return Norm(module.weight, eps, self.family.norm_offset if offset is None else offset)
 
-    def projection(self, linears: Sequence[Any]) -> Projection:
-        for linear in linears:
+    def projection(self, modules: Sequence[Any]) -> Projection:
+        linears, slices, start = [], [], 0
+        for module in modules:
+            own = self.low_rank(module)
+            linear = module if own is None else module.base_layer
             self.require_linear(self.take(linear, "weight", "bias"))
+            if own is not None:
+                self._require_nothing_else(linear)
+                self.account_for(module)
+                slices += [part._replace(start=start + part.start) for part in own]
+            linears.append(linear)
+            start += len(linear.weight)
         biased = [linear for linear in linears if linear.bias is not None]
         if 0 < len(biased) < len(linears):
             raise ObstacleError(biased[0], "has a bias, unlike the projections beside it")
-        return Projection([linear.weight for linear in linears], [x.bias for x in biased])
+        adapters = Adapters.of(slices, self.token_adapters)
+        return Projection([x.weight for x in linears], [x.bias for x in biased], adapters=adapters)
 
     def any_projection(self, *linears: Any) -> AnyProjection:
         if projection := self._attempt(lambda: self.projection(linears), *linears):

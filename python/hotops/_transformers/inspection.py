@@ -37,7 +37,7 @@ class Inspection:
     """One look at the layers of one decoder."""
 
     def __init__(self, decoder: Any, layers: list[Any], like: Tensor, watch: Watch) -> None:
-        self._config, self._like, self._watch = decoder.config, like, watch
+        self._config, self.like, self.watch = decoder.config, like, watch
         self._home = (shipped_class(decoder) or type(decoder)).__module__
         self._twins: dict[nn.Module, list[nn.Module]] = defaultdict(list)
         self._surveys: dict[object, Survey] = {}
@@ -56,7 +56,7 @@ class Inspection:
             if not isinstance(module, type(twin)):
                 return f"is a {type(module).__name__} in the place of a {type(twin).__name__}"
         surveys = [self._code(type(module), "forward", "__call__"), *self._dispatched(module)]
-        if reason := _weights_obstacle(module, self._like) or code_obstacle(module, *surveys):
+        if reason := _weights_obstacle(module, self.like) or code_obstacle(module, *surveys):
             return reason
         if vars(module).get("config", self._config) is not self._config:
             return "has a config of its own"
@@ -74,7 +74,7 @@ class Inspection:
         if getattr(module, "max_norm", None) is not None:
             return "has a max_norm"
         survey = self._code(type(module), "forward", "__call__")
-        return _weights_obstacle(module, self._like) or code_obstacle(module, survey)
+        return _weights_obstacle(module, self.like) or code_obstacle(module, survey)
 
     def _pair(self, layer: nn.Module, index: int) -> None:
         """Finds each module of `layer` its twin in a layer that is built anew, without weights."""
@@ -96,7 +96,7 @@ class Inspection:
     def _code(self, cls: type, *methods: str, follow: bool = True) -> Survey:
         if (key := (cls, methods)) not in self._surveys:
             self._surveys[key] = survey_of(cls, *methods, follow=follow)
-            self._watch.include_bindings(self._surveys[key].watch)
+            self.watch.include_bindings(self._surveys[key].watch)
         return self._surveys[key]
 
     def _dispatched(self, module: nn.Module) -> list[Survey]:
@@ -121,14 +121,14 @@ class Inspection:
         return []
 
     def _lookup(self, registry: Any, name: str) -> Any:
-        local = self._watch.get(registry._local_mapping, name)
-        return local or self._watch.get(registry._global_mapping, name)
+        local = self.watch.get(registry._local_mapping, name)
+        return local or self.watch.get(registry._global_mapping, name)
 
     def _registered(self, registry: Any, name: str, prefixes: tuple[str, ...]) -> Survey:
         if (key := (id(registry), name)) not in self._surveys:
             function = self._lookup(registry, name)
             survey = survey_of_function(function) if function else Survey()
-            self._watch.include_bindings(survey.watch)
+            self.watch.include_bindings(survey.watch)
             if not getattr(function, "__name__", "?").startswith(prefixes):
                 survey = Survey()
                 survey.replaced = f"the function registered as {name!r}"

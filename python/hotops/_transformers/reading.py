@@ -15,6 +15,7 @@ from hotops._layers import (
     ObstacleError,
     UnsupportedError,
 )
+from hotops._layers.adapters import LowRank
 from hotops._layers.batch import QueryGrowth
 from hotops._layers.dense import Scale
 from hotops._layers.families import Family, family_of
@@ -31,6 +32,7 @@ from hotops._layers.reading import (
 from hotops._ops.moe import ClampedSwiGLU, RoutingRule
 from hotops._packed import stored_bytes
 from hotops._transformers import calling
+from hotops._transformers.adapters import active_slices, is_lora_linear
 from hotops._transformers.inspection import Inspection, weight_obstacle
 from hotops._transformers.provenance import names_in_method, survey_of
 from hotops._transformers.rope import Rope
@@ -247,6 +249,11 @@ class _Reader(Reader):
 
     def require_linear(self, module: Any) -> None:
         require(isinstance(module, nn.Linear), module, "is no linear layer")
+
+    def low_rank(self, module: Any) -> list[LowRank] | None:
+        if not is_lora_linear(module):
+            return None
+        return active_slices(module, self._inspection.like, self._inspection.watch)
 
     def attention_facts(self, module: Any) -> AttentionFacts:
         if reason := self.left.get(self._rotary):

@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from vllm import envs
 from vllm.config import CompilationMode
 
 from hotops import _control
 from hotops._loading.schemes import Scheme, UnknownSchemeError, require_packable
+from hotops._ops.lora import MOST_RANK
 from hotops._vllm import releases
 
 FP8_CACHES = ("fp8", "fp8_e4m3")  # vLLM's names for e4m3
@@ -17,6 +19,12 @@ WORKER = "hotops._vllm.runner.Worker"
 MTP_LAYERS = ("qwen3_5_mtp", "qwen3_next_mtp")  # by the `model_type` that vLLM gives them
 # These have no weights, or load them by a config of their own.
 _INDEPENDENT_DRAFTERS = ("ngram", "ngram_gpu", "suffix", "eagle", "eagle3", "draft_model")
+_OUTSIDE_EXPERTS = frozenset(
+    """
+    q_proj k_proj v_proj qkv_proj o_proj out_proj in_proj_qkv in_proj_z in_proj_qkvz in_proj_b
+    in_proj_a in_proj_ba embed_tokens lm_head
+    """.split()  # noqa: SIM905
+)
 _UNFOLLOWED_SPECULATION = (
     "enable_adaptive_verification",
     "prefill_context_kv_only",
@@ -30,7 +38,7 @@ def model_obstacle(config: Any) -> str | None:
     return _those_that_hold(
         {
             f"the weights are quantised, and {unpackable}": unpackable,
-            "LoRA is on": config.lora_config is not None,
+            **_lora_obstacles(config),
             **_speculation_obstacles(config),
             "torch.compile of the whole model was chosen": config.compilation_config.mode
             == CompilationMode.STOCK_TORCH_COMPILE,
@@ -86,6 +94,9 @@ def experts_obstacle(config: Any) -> str | None:
     return _those_that_hold(
         {
             "has the MoE back end that you chose": config.kernel_config.moe_backend != "auto",
+            "may be given LoRA adapters; --lora-target-modules can rule that out": (
+                _may_adapt_experts(config.lora_config)
+            ),
             "returns its routing": releases.returns_routed_experts(config),
             "moves its experts between ranks": parallel.enable_eplb,
             "exchanges tokens with other data-parallel ranks": parallel.data_parallel_size > 1,
@@ -108,6 +119,28 @@ def is_drafter(model_config: Any) -> bool:
 def _drafts_with_mtp_layer(config: Any) -> bool:
     drafts = config.speculative_config
     return drafts.method == "mtp" and drafts.draft_model_config.hf_config.model_type in MTP_LAYERS
+
+
+def _may_adapt_experts(lora: Any) -> bool:
+    """Or their router, or a shared expert."""
+    if lora is None:
+        return False
+    targets = getattr(lora, "target_modules", None)
+    return targets is None or not all(x.rpartition(".")[2] in _OUTSIDE_EXPERTS for x in targets)
+
+
+def _lora_obstacles(config: Any) -> dict[str, object]:
+    if (lora := config.lora_config) is None:
+        return {}
+    if not releases.installed().runs_adapters:
+        return {f"hotops' LoRA is not tested with vLLM {releases.version()}": True}
+    dtypes = "auto", config.model_config.dtype, torch.float32
+    return {
+        "LoRA is on together with speculative decoding": config.speculative_config,
+        "LoRA adapters are fully sharded": lora.fully_sharded_loras,
+        f"LoRA adapters are in {lora.lora_dtype}, unlike the model": lora.lora_dtype not in dtypes,
+        f"LoRA ranks may exceed {MOST_RANK}": lora.max_lora_rank > MOST_RANK,
+    }
 
 
 def _speculation_obstacles(config: Any) -> dict[str, object]:

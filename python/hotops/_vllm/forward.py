@@ -11,8 +11,10 @@ from vllm.distributed import get_tensor_model_parallel_world_size
 from vllm.forward_context import get_forward_context
 
 from hotops._layers import Batch, Decoder, Past
+from hotops._layers.adapters import TokenAdapters
 from hotops._tape import TapeRecorder
 from hotops._vllm.acceptance import Acceptance
+from hotops._vllm.adapters import TokenMapping
 from hotops._vllm.backends import Metadata
 from hotops._vllm.conventions import Convention
 from hotops._vllm.pasts import pasts_of, throwaway_past
@@ -48,7 +50,8 @@ class FusedForward:
     ) -> None:
         self._convention, self._obstacles, self._left = convention, obstacles, set(left)
         self._reader = reader
-        self._tapes: dict[int, _TapedStep] = {}
+        self._adapters = TokenAdapters()
+        self._tapes: dict[tuple[int, bool], _TapedStep] = {}
         # A tape cannot repeat an exchange between ranks, nor the Python of vLLM's modules.
         self._may_tape = get_tensor_model_parallel_world_size() == 1 and not left
         self._hooks_seen = RemovableHandle.next_id
@@ -57,6 +60,7 @@ class FusedForward:
     def decoder(self) -> Decoder:
         """Read again at the first call, when the loader has put the weights where they stay."""
         reader = self._reader(self._convention, self._obstacles)
+        reader.token_adapters = self._adapters
         decoder = reader.read_decoder()
         for module in reader.left.keys() - self._left:
             raise RuntimeError(
@@ -69,9 +73,15 @@ class FusedForward:
     def _rope(self) -> Rope:
         return self._convention.rope()
 
+    @cached_property
+    def _token_mapping(self) -> TokenMapping | None:
+        return TokenMapping.of(self._convention.decoder)
+
     def __call__(self, hidden: Tensor, positions: Tensor, features: Sequence[Tensor]) -> Tensor:
         if self._hooks_seen != RemovableHandle.next_id:
             self._warn_of_late_hooks()
+        if self._token_mapping is not None:
+            self._adapters.indices = self._token_mapping.indices(len(hidden))
         by_name = get_forward_context().attn_metadata or {}
         if any(keeper and keeper.layer_name not in by_name for keeper in self.keepers):
             return self._measure(hidden, positions)
@@ -96,8 +106,9 @@ class FusedForward:
         norm = self.decoder.norm or Tensor.detach
         if self.taps is not None:
             return norm(self.taps.run(self.decoder, hidden, batch, pasts))
-        # vLLM's modules take the number of tokens from its context.
-        if not self.only_ends_are_read or batch.cu_seqlens is None or self._left:
+        # vLLM's modules take the number of tokens from its context, and adapters go by the row.
+        needs_all_rows = self._left or self._adapters.indices is not None
+        if not self.only_ends_are_read or batch.cu_seqlens is None or needs_all_rows:
             return norm(self.decoder(hidden, batch, pasts))
         ends = batch.cu_seqlens[1:].long() - 1
         return hidden.index_copy_(0, ends, norm(self.decoder.at_ends(hidden, batch, pasts, ends)))
@@ -136,7 +147,8 @@ class FusedForward:
     ) -> Tensor:
         """What vLLM's CUDA graphs are on a GPU."""
         buffers = self._buffers(metadata, features)
-        tape = self._tapes.get(len(hidden))
+        key = len(hidden), self._adapters.indices is not None
+        tape = self._tapes.get(key)
         if tape is not None and tape.buffers == buffers:
             tape.hidden.copy_(hidden)
             tape.positions.copy_(positions)
@@ -150,7 +162,7 @@ class FusedForward:
 
         _ = self.decoder, self._rope  # so that the tape does not record their making
         replay = TapeRecorder().run_and_record(step)
-        self._tapes[len(hidden)] = _TapedStep(buffers, hidden, positions, result, replay)
+        self._tapes[key] = _TapedStep(buffers, hidden, positions, result, replay)
         return result.clone()
 
     def _buffers(self, metadata: Sequence[Metadata], features: Sequence[Tensor]) -> list[int]:

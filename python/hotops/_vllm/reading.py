@@ -15,6 +15,7 @@ from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
 from vllm.model_executor.models.utils import PPMissingLayer, extract_layer_index
 
 from hotops._layers import Decoder, DeltaNet, ObstacleError, Projection
+from hotops._layers.adapters import LowRank
 from hotops._layers.dense import AnyNorm
 from hotops._layers.foreign import Function
 from hotops._layers.moe import Experts
@@ -22,6 +23,7 @@ from hotops._layers.obstacles import require
 from hotops._layers.reading import AttentionFacts, Reader
 from hotops._ops.moe import RoutingRule
 from hotops._vllm import coverage
+from hotops._vllm.adapters import is_lora_linear, stacked_slices
 from hotops._vllm.conventions import Convention
 from hotops._vllm.weights import epilogue_of
 
@@ -107,13 +109,16 @@ class VllmReader(Reader):
         if self._reduce:
             _require_usual(module, _USUAL_LINEAR)
 
-    def projection(self, linears: Sequence[Any]) -> Projection:
-        projection = super().projection(linears)
-        if not isinstance(first := linears[0], RowParallelLinear) or first.tp_size == 1:
+    def low_rank(self, module: Any) -> list[LowRank] | None:
+        return stacked_slices(self.take(module)) if is_lora_linear(module) else None
+
+    def projection(self, modules: Sequence[Any]) -> Projection:
+        projection = super().projection(modules)
+        first = modules[0].base_layer if is_lora_linear(modules[0]) else modules[0]
+        if not isinstance(first, RowParallelLinear) or first.tp_size == 1:
             return projection
-        return Projection(
-            projection.weights, projection.biases if first.tp_rank == 0 else [], self._reduce
-        )
+        biases = projection.biases if first.tp_rank == 0 else []
+        return projection._replace(biases=biases, reduce=self._reduce)
 
     def activation(self, module: Any) -> str:
         # A wrapper that would quantise the result for a quantised layer.
@@ -161,6 +166,8 @@ class VllmReader(Reader):
             module,
             "has a state that is not float32; pass --mamba-ssm-cache-dtype float32",
         )
+        if is_lora_linear(module.conv1d):  # vLLM too reads only its weight.
+            self.account_for(module.conv1d)
         return super().delta_net(module, norm, post_norm)
 
     def _source_of(self, core: Any) -> int | None:

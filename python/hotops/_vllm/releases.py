@@ -21,6 +21,8 @@ class Release(NamedTuple):
     packs_weights: bool = False
     # Speculative decoding rests on where vLLM keeps the states of drafts, and on its drafters.
     verifies_drafts: bool = False
+    # LoRA rests on how vLLM wraps its layers, and where it keeps each token's adapter.
+    runs_adapters: bool = False
 
 
 TESTED = {
@@ -31,6 +33,7 @@ TESTED = {
         stores_checkpoints=True,
         packs_weights=True,
         verifies_drafts=True,
+        runs_adapters=True,
     ),
 }
 
