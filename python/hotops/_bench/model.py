@@ -81,6 +81,7 @@ def bench_model(
 
     is_packed = any(isinstance(weight, PackedWeight) for weight in model.parameters())
     suits_llama_cpp = model.device.type == "cpu" and (not is_packed or llama_cpp.gguf_bytes(model))
+    suits_llama_cpp = suits_llama_cpp and not hasattr(model, "peft_config")
     rows: list[dict[str, Any]] = []
     with _patch(model), llama_cpp.runner(model, steps) as run_llama_cpp:
         # A machine's speed drifts, so llama.cpp takes each row between two turns of hotops. It

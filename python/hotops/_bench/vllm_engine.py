@@ -6,10 +6,12 @@ import time
 import zlib
 from collections.abc import Sequence
 from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 from vllm import LLM, SamplingParams, envs
+from vllm.lora.request import LoRARequest
 
 from hotops._bench import vllm_worker
 from hotops._bench.step_times import SAMPLING
@@ -27,7 +29,11 @@ def run(job: dict[str, Any]) -> dict[str, Any]:
     llm = LLM(**options)
     result = {"start_seconds": time.perf_counter() - start}
     result |= llm.collective_rpc("hotops_backends")[0]
-    cases = Cases(partial(_generate, llm), llm.model_config.get_vocab_size(), job["steps"])
+    folders = enumerate(job.get("adapters", ()), 1)
+    adapters = [LoRARequest(f"adapter{number}", number, folder) for number, folder in folders]
+    cases = Cases(
+        partial(_generate, llm, adapters), llm.model_config.get_vocab_size(), job["steps"]
+    )
     rows = []
     for request in map(Request._make, job["requests"]):
         rows.append(attempt(partial(cases.time, request)))
@@ -43,12 +49,15 @@ def _folder_of(config: str) -> str:
     return str(folder)
 
 
-def _generate(llm: Any, prompts: Sequence[list[int]], lengths: Sequence[int]) -> list[list[int]]:
+def _generate(
+    llm: Any, adapters: Sequence[Any], prompts: Sequence[list[int]], lengths: Sequence[int]
+) -> list[list[int]]:
     options = dict(ignore_eos=True, detokenize=False, **SAMPLING)
     outputs = llm.generate(
         [{"prompt_token_ids": list(prompt)} for prompt in prompts],
         [SamplingParams(max_tokens=length, **options) for length in lengths],
         use_tqdm=False,
+        lora_request=list(islice(cycle(adapters), len(prompts))) or None,
     )
     answers = [list(output.outputs[0].token_ids) for output in outputs]
     for answer, length in zip(answers, lengths, strict=True):

@@ -11,7 +11,7 @@ from typing import Any
 
 import transformers
 
-from hotops._bench import vllm_cases, vllm_drafts
+from hotops._bench import random_adapters, vllm_cases, vllm_drafts
 from hotops._measuring.requests import Request
 from hotops._models.loading import loading
 from hotops._models.published import as_published
@@ -31,6 +31,7 @@ def bench_vllm(
     options: dict[str, Any],
     baseline_options: dict[str, Any] | None,
     progress: Callable[[str], None],
+    adapters: int = 0,
 ) -> dict[str, Any]:
     """A report's "engines" and "rows". Whatever fails has an "error".
 
@@ -44,7 +45,7 @@ def bench_vllm(
     else:
         shape = None
         with loading(name):
-            transformers.AutoConfig.from_pretrained(name)
+            published = transformers.AutoConfig.from_pretrained(name)
     largest = max((request.batch for request in requests), default=_SEQUENCES_OF_MIXED_ALONE)
     sequences = options.get("max_num_seqs", largest)
     requests = [*requests, vllm_cases.mixed(sequences)] if with_mixed else requests
@@ -59,12 +60,18 @@ def bench_vllm(
         "max_model_len": longest,
         "max_num_seqs": sequences,
     } | options
-    job = {"shape": shape, "requests": requests, "steps": steps}
+    if adapters:
+        lora = {"enable_lora": True, "max_loras": adapters, "max_lora_rank": random_adapters.RANK}
+        options = lora | options
+    job: dict[str, Any] = {"shape": shape, "requests": requests, "steps": steps}
     engines = {}
-    for who, changes in [("hotops", {}), (BASELINE, baseline_options)]:
-        if changes is not None:
-            progress(f"Starting and timing {who}")
-            engines[who] = _run(job | {"options": options | changes}, who == BASELINE)
+    with tempfile.TemporaryDirectory() as folder:
+        if adapters:
+            job["adapters"] = random_adapters.save_adapters(published, adapters, Path(folder))
+        for who, changes in [("hotops", {}), (BASELINE, baseline_options)]:
+            if changes is not None:
+                progress(f"Starting and timing {who}")
+                engines[who] = _run(job | {"options": options | changes}, who == BASELINE)
     engines["hotops"].pop("backends", None)  # They are those that it replaced.
     if reason := engines["hotops"].get("left"):
         engines["hotops"] = {"error": f"hotops left the model to vLLM: {reason}"}

@@ -18,7 +18,10 @@ _LOOKED_UP_TOKENS = 11
 
 CheckpointArgument = Annotated[
     str,
-    typer.Argument(help="A checkpoint's folder, its name on the Hugging Face Hub, or a GGUF file."),
+    typer.Argument(
+        help="A checkpoint's folder, its name on the Hugging Face Hub, a GGUF file, "
+        "or a LoRA adapter's folder."
+    ),
 ]
 CheckpointDTypeOption = Annotated[DType | None, dtype_option(show_default=_MODELS_OWN)]
 SystemOption = Annotated[
@@ -99,13 +102,14 @@ def draft_options(
 ) -> dict[str, Any]:
     """For the `generate` of `model`, which was loaded from `name`."""
     from hotops._loading.draft import offer_draft_layer
+    from hotops._models.adapters import base_of
 
     if draft is None:
         return {}
     if draft == "lookup":
         return {"prompt_lookup_num_tokens": _LOOKED_UP_TOKENS}
     if draft == "mtp":
-        offer_draft_layer(model, name, quantize.value if quantize else None, None, {})
+        offer_draft_layer(model, base_of(name), quantize.value if quantize else None, None, {})
         return {"use_mtp": True}
     assistant = load_patched(draft, model.device, None, None)
     size, needed = (x.config.get_text_config().vocab_size for x in (assistant, model))

@@ -69,6 +69,15 @@ def bench_model(
     quantize: QuantizeOption = None,
     sms: SmsOption = None,
     as_json: JsonFlag = False,
+    lora: Annotated[
+        int,
+        typer.Option(
+            min=0,
+            max=1,
+            metavar="N",
+            help="With 1, put a random rank-16 LoRA adapter on all projections. It needs PEFT.",
+        ),
+    ] = 0,
 ) -> None:
     """Time a model's decode and prefill through model.generate."""
     requests = parse_requests(decode, prefill)
@@ -81,6 +90,7 @@ def bench_model(
     from hotops._bench import model as benchmark
     from hotops._bench.llama_cpp import gguf_bytes
     from hotops._bench.peers import version_of
+    from hotops._bench.random_adapters import add_adapter
     from hotops._measuring.machine import confined
     from hotops._models.loading import find_model, offer_any_draft_layer, weight_bytes
 
@@ -88,12 +98,14 @@ def bench_model(
     with confined(where, sms):
         rounding = quantize.value if quantize else None
         loaded = find_model(name, where, dtype.in_torch() if dtype else None, layers, rounding)
+        if lora:
+            add_adapter(loaded)
         if draft:
             offer_any_draft_layer(loaded, name, rounding)
         report, ceilings = begin_report("model", where, loaded.dtype, sms)
         report["versions"]["transformers"] = version_of("transformers")
         report |= {"model": name, "layers": layers, "weight_bytes": weight_bytes(loaded)}
-        report |= {"quantize": rounding, "file_bytes": gguf_bytes(loaded)}
+        report |= {"quantize": rounding, "file_bytes": gguf_bytes(loaded), "lora": lora}
         requests = [
             x._replace(chunk=chunk) if chunk and x.context > chunk else x
             for x in requests or benchmark.DEFAULT_REQUESTS[where.type]
@@ -119,6 +131,7 @@ def print_report(report: dict[str, Any]) -> None:
     print_heading(report)
     cut = f", cut to {report['layers']} layers" if report["layers"] else ""
     cut += f", in {report['quantize']}" if report.get("quantize") else ""
+    cut += ", with a LoRA adapter" if report.get("lora") else ""
     file = f", from a file of {_gib(report['file_bytes'])}" if report.get("file_bytes") else ""
     print(
         f"{printable(report['model'])}{cut}: {_gib(report['weight_bytes'])} GiB of weights{file}\n"

@@ -60,6 +60,14 @@ def bench_vllm(
     with_peers: Annotated[
         bool, typer.Option("--peers/--no-peers", help="Also time vLLM alone.")
     ] = True,
+    lora: Annotated[
+        int,
+        typer.Option(
+            min=0,
+            metavar="N",
+            help="Spread the requests over N random rank-16 LoRA adapters on all projections.",
+        ),
+    ] = 0,
 ) -> None:
     """Time vLLM's decode, prefill and start, with hotops and alone."""
     requests = parse_requests(decode, prefill)
@@ -87,12 +95,13 @@ def bench_vllm(
         {"dtype": dtype.value, **memory, **options},
         baseline_options if with_peers else None,
         print_progress,
+        lora,
     )
     # Last, since this process then holds memory on the card.
     report, _ = begin_report("vllm", where, dtype.in_torch(), None)
     report["versions"]["vllm"] = version_of("vllm")
     report |= {"model": name, "layers": layers, "engine": options, "baseline": baseline_options}
-    report["draft"] = draft and draft.value
+    report |= {"draft": draft and draft.value, "lora": lora}
     finish_report(report | results, as_json, print_report)
 
 
@@ -108,6 +117,8 @@ def _arguments(flag: str, text: str) -> dict[str, Any]:
 
 def print_report(report: dict[str, Any]) -> None:
     print_heading(report)
+    if adapters := report.get("lora"):
+        print(f"Every request has a LoRA adapter, out of {adapters}.")
     engines = report["engines"]
     _, *peers = engines
     rows = [

@@ -25,13 +25,16 @@ def examine_engines(checkpoint: str | None) -> dict[str, Any]:
     import transformers
 
     from hotops._loading.routes import open_checkpoint, split_gguf_name
+    from hotops._models.adapters import base_of
     from hotops._models.loading import loading
 
-    is_gguf = checkpoint is not None and split_gguf_name(checkpoint)[1] is not None
+    given = {}
+    if checkpoint is not None:
+        with loading(checkpoint):
+            given[checkpoint] = base_of(checkpoint)
+    is_gguf = any(split_gguf_name(source)[1] is not None for source in given.values())
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):  # where vLLM logs
-        models = (
-            _one_of_each_family(Path(folder)) if checkpoint is None else {checkpoint: checkpoint}
-        )
+        models = given or _one_of_each_family(Path(folder))
         configs = {}
         for name, source in models.items():
             with loading(source):

@@ -10,6 +10,8 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from safetensors import SafetensorError, safe_open
 
+from hotops._models.adapters import is_adapter
+
 
 def diagnose(name: str, error: Exception) -> str:
     if os.path.exists(name):
@@ -47,7 +49,7 @@ def _suggestion(name: str) -> str:
 
 def _damage(path: Path) -> str | None:
     """The first of a checkpoint's files that does not open, and why."""
-    if path.is_dir() and not (path / "config.json").exists():
+    if path.is_dir() and not ((path / "config.json").exists() or is_adapter(str(path))):
         return "it has no config.json"
     files = [*path.glob("*.json"), *path.glob("*.safetensors")] if path.is_dir() else [path]
     for file in sorted(files):

@@ -19,6 +19,7 @@ from hotops._loading.assembly import (
 from hotops._loading.draft import DraftWeights, offer_draft_layer, set_parameter
 from hotops._loading.routes import load_packed, open_checkpoint, split_gguf_name
 from hotops._measuring.random_packed import SPREAD, RandomPacked
+from hotops._models.adapters import base_of, is_adapter, with_adapter
 from hotops._models.diagnosis import diagnose
 from hotops._models.recipes import Kind, Recipe, recipe_of
 from hotops._models.shapes import SHAPES, for_text, shape_config
@@ -62,6 +63,11 @@ def loading(name: str, expected: str = _CHECKPOINT) -> Iterator[None]:
 def load_checkpoint(
     name: str, device: torch.device, dtype: torch.dtype | str, quantize: str | None = None
 ) -> Any:
+    if is_adapter(name):
+        base = base_of(name)
+        with loading(base):
+            model = load_checkpoint(base, device, dtype, quantize)
+        return with_adapter(model, name)
     if checkpoint := open_checkpoint(name, quantize):
         return load_packed(checkpoint, quantize, None, {"dtype": dtype, "device_map": device})
     # Not by `device_map`, which transformers takes only beside accelerate.
@@ -119,7 +125,7 @@ def offer_any_draft_layer(model: Any, name: str, quantize: str | None) -> None:
     if name.lower() in SHAPES:
         vars(model)[DRAFT] = _RandomDraft(None, quantize)
     else:
-        offer_draft_layer(model, name, quantize, None, {})
+        offer_draft_layer(model, base_of(name), quantize, None, {})
 
 
 def embedding_spread(config: Any) -> float:

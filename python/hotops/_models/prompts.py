@@ -8,6 +8,7 @@ import jinja2
 import transformers
 
 from hotops._loading.routes import open_checkpoint, split_gguf_name
+from hotops._models.adapters import base_of, tokenizer_of
 from hotops._models.loading import loading
 
 Message = dict[str, str]
@@ -27,11 +28,13 @@ class Prompter:
     def __init__(self, name: str) -> None:
         self._name = name
         with loading(name):
-            if split_gguf_name(name)[1] and (checkpoint := open_checkpoint(name)):
+            base, words = base_of(name), tokenizer_of(name)
+        with loading(base):
+            if split_gguf_name(base)[1] and (checkpoint := open_checkpoint(base)):
                 config, self._tokenizer = checkpoint.config, checkpoint.tokenizer()
             else:
-                config = transformers.AutoConfig.from_pretrained(name).get_text_config()
-                self._tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+                config = transformers.AutoConfig.from_pretrained(base).get_text_config()
+                self._tokenizer = transformers.AutoTokenizer.from_pretrained(words)
         self.context_length: float = getattr(config, "max_position_embeddings", math.inf)
 
     @property

@@ -6,13 +6,15 @@ import sys
 from typing import Any, NamedTuple
 from unittest import mock
 
+import torch
 import transformers
 from transformers.cli.serve import Serve
 from transformers.cli.serving import model_manager
 
 from hotops._loading.assembly import Checkpoint
 from hotops._loading.routes import load_packed, open_checkpoint
-from hotops._models.loading import loading, patch_notes, require_patch
+from hotops._models.adapters import base_of, is_adapter, tokenizer_of
+from hotops._models.loading import load_checkpoint, loading, patch_notes, require_patch
 
 # Newer releases pickle a ModelLoader into a process of its own, which then imports this module.
 _LOADER = "ModelLoader" if hasattr(model_manager, "ModelLoader") else "ModelManager"
@@ -42,29 +44,39 @@ class _PatchingLoader(_Loader):  # type: ignore[misc]
     def _checkpoint(self) -> Checkpoint | None:
         """None if the weights are plain, and transformers loads them."""
         with loading(self.request.name):
-            return open_checkpoint(self.request.name, self.request.quantize)
+            return open_checkpoint(base_of(self.request.name), self.request.quantize)
 
     def load_config(self, *args: Any, **kwargs: Any) -> Any:
         if (checkpoint := self._checkpoint()) is None:
+            if is_adapter(self.request.name):
+                return super().load_config(base_of(self.request.name))
             return super().load_config(*args, **kwargs)
         derived = transformers.GenerationConfig.from_model_config(checkpoint.config)
         return checkpoint.config, checkpoint.generation_config() or derived
 
     def load_processor(self, *args: Any, **kwargs: Any) -> Any:
-        checkpoint = self._checkpoint()
-        return checkpoint.tokenizer() if checkpoint else super().load_processor(*args, **kwargs)
+        return self._own_tokenizer() or super().load_processor(*args, **kwargs)
 
     def _load_processor(self, *args: Any, **kwargs: Any) -> Any:
         """What transformers 5.17 calls it."""
-        checkpoint = self._checkpoint()
-        return checkpoint.tokenizer() if checkpoint else super()._load_processor(*args, **kwargs)
+        return self._own_tokenizer() or super()._load_processor(*args, **kwargs)
+
+    def _own_tokenizer(self) -> Any:
+        """None where the server finds it by itself."""
+        name, checkpoint = self.request.name, self._checkpoint()
+        source = tokenizer_of(name)
+        if is_adapter(name) and (source == name or checkpoint is None):
+            return transformers.AutoTokenizer.from_pretrained(source)
+        return checkpoint.tokenizer() if checkpoint else None
 
     def _load_model(self, *args: Any, **kwargs: Any) -> Any:
         name, device, dtype, quantize = self.request
         try:
             checkpoint = self._checkpoint()
             with loading(name):
-                if checkpoint is None:
+                if is_adapter(name):
+                    model = load_checkpoint(name, torch.device(device), dtype, quantize)
+                elif checkpoint is None:
                     model = super()._load_model(*args, **kwargs)
                 else:
                     options = {"dtype": dtype, "device_map": device}
