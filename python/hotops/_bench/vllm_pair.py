@@ -81,7 +81,7 @@ def bench_vllm(
             "name": request.name,
             **request._asdict(),
             **result,
-            "peers": {BASELINE: x for x in others},
+            "peers": {BASELINE: others[0]} if others else {},
         }
         for request, result, *others in zip(requests, ours, *theirs, strict=True)
     ]
