@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(LoraPolicy::kMaxThreads) shrink(const LoraProb
     run_end = Tile == 1 ? end : p.end_of_run(run, end);
 
     float sums[Tile][kRows] = {};
-#pragma unroll(Tile == 1 ? 2 : 1)
+#pragma unroll Tile == 1 ? 2 : 1
     for (int64_t at = start; at < p.depth && rows > 0 && adapter >= 0; at += step) {
       // Rows and tokens past the end repeat the last one, so that no load needs a branch.
       Slice<W> weights[kRows];
