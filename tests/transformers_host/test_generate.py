@@ -277,11 +277,12 @@ def test_greedy_search_over_nan_goes_on_as_unpatched_or_says_so():
 
 @pytest.mark.parametrize("lengths", [[9], [9, 4, 7]])
 def test_the_last_layer_finishes_only_the_prompts_last_tokens(lengths):
-    model, inputs, rows = build("qwen3_moe"), prompts(lengths), []
+    model, inputs, rows = build("mixtral"), prompts(lengths), []
     options = dict(inputs, max_new_tokens=1, output_logits=True, return_dict_in_generate=True)
 
     def note(op, arguments, run):
-        rows.extend([len(arguments["x"])] * (op == "fused_moe"))
+        if op == "fused_moe":
+            rows.append(len(arguments["x"]))
         return run()
 
     with intercepted(note):

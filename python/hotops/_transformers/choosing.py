@@ -150,4 +150,4 @@ def _penalised(logits: Tensor, penalties: Tensor) -> Tensor:
 
 def _peaks_of_runs(logits: Tensor) -> Tensor:
     """A GPU would leave each whole row to one block, which takes longer than drawing from it."""
-    return logits.unflatten(-1, (math.gcd(logits.shape[-1], 128), -1)).amax(-1)
+    return torch.unflatten(logits, -1, (math.gcd(logits.shape[-1], 128), -1)).amax(-1)

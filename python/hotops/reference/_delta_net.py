@@ -151,7 +151,7 @@ def fused_delta_net(
             line = torch.cat([conv_state[own[0], :, last : last + past], qkv[begin:end].T], dim=1)
             window, memory = line[None, :, :past].clone(), state[own[last]][None].clone()
             for t, slot in zip(range(begin, end), own, strict=False):
-                token = (x[t : t + 1] for x in inputs)
+                token = qkv[t, None], z[t, None], a[t, None], b[t, None]
                 out[t] = mix(*token, *weights, window, memory, slots.new_zeros(1), pad_slot=-1)[0]
                 state[slot] = memory[0]
             conv_state[own[0], :, : line.shape[1] - 1] = line[:, 1:]
