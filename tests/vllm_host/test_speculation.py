@@ -166,10 +166,15 @@ def test_the_mtp_layers_logits_are_those_of_vllms_class(
         speculative_config=MTP, mamba_ssm_cache_dtype="float32", max_num_batched_tokens=32
     )
 
+    def plain_norm(norm, x, residual=None):
+        x = x if residual is None else x + residual
+        y = torch.rms_norm(x, x.shape[-1:], 1 + norm.weight, norm.variance_epsilon)
+        return y if residual is None else (y, x)
+
     def leave_to_vllm(drafter, config):
         for module in drafter.modules():
             if hasattr(module, "use_flashinfer"):  # Its norms take no float32.
-                module.use_flashinfer = False
+                module.forward = plain_norm.__get__(module)
         return Report(left={WHOLE: "it is the reference"})
 
     def logits_of(llm):
