@@ -33,6 +33,9 @@ class GpuBackend {
   // Absent unless the stream is capturing, and its next kernel would follow at most one node.
   virtual std::optional<GraphEnd> graph_end(void* stream) = 0;
 
+  // Changes a kernel of `count` parameters in a graph that is still being captured, if it can.
+  virtual void set_last_parameter(const void* node, int count, void* value) = 0;
+
   // True for an emulator, which runs GPU kernels on CPU tensors.
   virtual bool takes_cpu_tensors() { return false; }
 };

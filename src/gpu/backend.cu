@@ -1,6 +1,10 @@
 #include "core/backend.h"
 #include "gpu/intrinsics.h"
 
+#if CUDART_VERSION >= 12050
+#include <cudaTypedefs.h>
+#endif
+
 namespace hotops::gpu {
 namespace {
 
@@ -28,6 +32,26 @@ GpuCode code_of_current_device() {
   return {code.ptxVersion, code.binaryVersion};
 #endif
 }
+
+#if CUDART_VERSION >= 12050
+template <class Function>
+Function driver_function(const char* name) {
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault));
+  return reinterpret_cast<Function>(function);
+}
+
+bool is_in_another_context(cudaGraphNode_t node) {
+  static const auto get_kernel =
+      driver_function<PFN_cuGraphKernelNodeGetParams_v12000>("cuGraphKernelNodeGetParams");
+  static const auto get_current = driver_function<PFN_cuCtxGetCurrent_v4000>("cuCtxGetCurrent");
+  CUDA_KERNEL_NODE_PARAMS kernel{};
+  CUcontext current = nullptr;
+  get_kernel(node, &kernel);
+  get_current(&current);
+  return kernel.ctx != nullptr && kernel.ctx != current;
+}
+#endif
 
 class CudaBackend final : public GpuBackend {
  public:
@@ -97,6 +121,21 @@ class CudaBackend final : public GpuBackend {
       return GraphEnd{capture, count == 1 ? nodes[0] : nullptr};
 #endif
     return {};
+  }
+
+  void set_last_parameter([[maybe_unused]] const void* handle, [[maybe_unused]] int count,
+                          [[maybe_unused]] void* value) override {
+#if CUDART_VERSION >= 12050
+    auto* node = static_cast<cudaGraphNode_t>(const_cast<void*>(handle));
+    // The runtime would move a green context's kernel to the current one.
+    if (is_in_another_context(node)) return;
+    cudaKernelNodeParams kernel{};
+    check(cudaGraphKernelNodeGetParams(node, &kernel));
+    std::vector<void*> parameters(kernel.kernelParams, kernel.kernelParams + count);
+    parameters.back() = value;
+    kernel.kernelParams = parameters.data();
+    check(cudaGraphKernelNodeSetParams(node, &kernel));
+#endif
   }
 };
 

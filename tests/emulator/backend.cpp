@@ -53,8 +53,10 @@ class EmulatedBackend final : public GpuBackend {
   }
 
   // Kernels run one after the other here, so any launch may as well begin a graph.
+  void set_last_parameter(const void* /*node*/, int /*count*/, void* /*value*/) override {}
+
   std::optional<GraphEnd> graph_end(void* /*stream*/) override {
-    return questions_++ % 3 == 0 ? std::optional<GraphEnd>{} : GraphEnd{};
+    return questions_++ % 7 < 2 ? std::optional<GraphEnd>{} : GraphEnd{};
   }
 
   Hardware card;

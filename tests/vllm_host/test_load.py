@@ -63,7 +63,9 @@ def run_wave(llm, first):
 )
 def test_no_request_is_lost_or_gets_anothers_state(tmp_path, monkeypatch, family, blocks, drafts):
     """Drafts are accepted at random, so their text is not greedy, but its probabilities hold."""
-    saved, preempted, cancelled, resident = checkpoint(tmp_path, family), [], [], []
+    # Every token takes every expert. Among so many, some choice would tie and go by rounding.
+    saved = checkpoint(tmp_path, family, num_experts=4, num_experts_per_tok=4)
+    preempted, cancelled, resident = [], [], []
     preempt = Scheduler._preempt_request
 
     def counted(scheduler, request, *arguments, **options):

@@ -173,7 +173,7 @@ def test_the_mtp_layers_logits_are_those_of_vllms_class(
 
     def leave_to_vllm(drafter, config):
         for module in drafter.modules():
-            if hasattr(module, "use_flashinfer"):  # Its norms take no float32.
+            if type(module).__name__ == "Qwen3_5RMSNorm":  # Its kernels take no float32.
                 module.forward = plain_norm.__get__(module)
         return Report(left={WHOLE: "it is the reference"})
 

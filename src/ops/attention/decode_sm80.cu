@@ -6,6 +6,7 @@
 //
 // An FP8 cache stays bytes until it is in registers. Its products are in float16 whatever the
 // query's dtype, as one instruction widens two codes to that. All sums are float32.
+#include "gpu/lookahead.h"
 #include "gpu/reduce.h"
 #include "gpu/stages.h"
 #include "ops/attention/pieces.h"
@@ -237,7 +238,7 @@ class Fp8Tiles {
 
 template <class T, int D, class Tiles>
 __global__ void __launch_bounds__(AttentionPolicy::kMaxThreads, D >= 256 ? 1 : 2)
-    decode(AnyAttention p, Pieces pieces, DecodeGrid grid) {
+    decode(AnyAttention p, Pieces pieces, DecodeGrid grid, Lookahead ahead) {
   using Stored = typename Tiles::Stored;
   constexpr int kTile = Tiles::kLength;
   constexpr int kValueColumns = Tiles::kValueColumns;
@@ -259,6 +260,7 @@ __global__ void __launch_bounds__(AttentionPolicy::kMaxThreads, D >= 256 ? 1 : 2
                                    : p.value_cache.at<Stored>(0, 0, by_head.remainder);
   const int64_t block_stride = finds_keys ? p.key_cache.stride[0] : p.value_cache.stride[0];
   const int64_t key_stride = finds_keys ? p.key_cache.stride[1] : p.value_cache.stride[1];
+  prefetch_ahead(ahead);
   if (!p.settled) await_previous_kernel();
 
   const int keys = key_count(p, sequence);
@@ -274,6 +276,13 @@ __global__ void __launch_bounds__(AttentionPolicy::kMaxThreads, D >= 256 ? 1 : 2
 
   // Each step's pages are looked up one step before its copies start.
   int64_t block = idle ? 0 : p.block_tables.integer(sequence, page_of(0).quotient);
+  if (blockIdx.x < ahead.blocks && !idle && block >= 0 && block < p.blocks) {
+    // Later these rows would queue behind the weights.
+    constexpr int kLine = 128 / sizeof(Stored);
+    const Stored* row = cache + block * block_stride + page_of(0).remainder * key_stride;
+#pragma unroll 1
+    for (int at = 0; at < p.value_size; at += kLine) prefetch_line(row + at);
+  }
   await_previous_kernel();
   const float slope = slope_of(p, first_head + lesser(g, heads - 1));
   if (group_index() < 2 && !idle) {
@@ -373,13 +382,13 @@ void run(Call& call, const DecodeProblem& specific, const AttentionPolicy& polic
       auto* kernel = problem.has_narrow_values()
                          ? decode<T, kMaxKeySize, HalfTiles<T, kMaxKeySize, kMaxHeadSize>>
                          : decode<T, kMaxHeadSize, HalfTiles<T, kMaxHeadSize>>;
-      return launch(call, kernel, blocks, policy, problem, pieces, grid);
+      return launch_looking_ahead(call, kernel, blocks, policy, problem, pieces, grid);
     }
     with_constant<64, 128, 256>(padded_head_size(problem.head_size), [&](auto columns) {
       constexpr int D = decltype(columns)::value;
       auto* kernel =
           problem.fp8_cache ? decode<T, D, Fp8Tiles<T, D>> : decode<T, D, HalfTiles<T, D>>;
-      launch(call, kernel, blocks, policy, problem, pieces, grid);
+      launch_looking_ahead(call, kernel, blocks, policy, problem, pieces, grid);
     });
   });
   merge_pieces(call, problem, pieces);

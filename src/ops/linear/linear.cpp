@@ -1,3 +1,4 @@
+#include "core/lookahead.h"
 #include "ops/activation/kernels.h"
 #include "ops/linear/kernels.h"
 #include "ops/linear/method.h"
@@ -211,6 +212,7 @@ void check_and_run(Call call, const Tensor& out, const Tensor& x,
       .shape({x.size(-1)})
       .dense();
   call.optional("norm_out", fusions.norm_out).like(x).rows().writable();
+  claim_lookahead(call, weights);
   run_on_matrices(call, out, x, weights, biases, fusions);
 }
 

@@ -411,7 +411,9 @@ void run(Call& call, const LinearProblem& p, const ProductPolicy& policy) {
 
   const int64_t blocks = int64_t{tiles} * a.token_tiles * policy.splits;
   const Hardware& hardware = call.hardware();
-  a.early_steps = p.settled && blocks <= hardware.sms ? policy.stages : 0;
+  // At 128 rows, a layer of Llama-3.1-8B lost 2% on an H200 with more than four.
+  const int most_early = policy.tokens > 64 ? lesser(policy.stages, 4) : policy.stages;
+  a.early_steps = p.settled && blocks <= hardware.sms ? most_early : 0;
   a.prefetching_blocks =
       static_cast<int>(lesser(blocks, hardware.sms * resident_blocks(policy, hardware)));
   const int share = policy.prefetch_kib * 1024 / (a.prefetching_blocks * policy.tile_rows);

@@ -1,5 +1,6 @@
 // Both products of each token with its packed experts, for tokens that hardly share any.
 #include "gpu/divisor.h"
+#include "gpu/lookahead.h"
 #include "ops/matmul/lone_row.h"
 #include "ops/moe/few_tokens.h"
 #include "ops/moe/router.h"
@@ -15,7 +16,8 @@ using DownProblem = PackedExpertsProblem<PackedTokenDownShape>;
 template <class T, Encoding Kind, bool Plain>
 __global__ void __launch_bounds__(LoneRowTile::kMostThreads, 1)
     lone_row_up(const __grid_constant__ LoneRowLaunch plan, Divisor tiles, Divisor slots,
-                int tile_slabs, const __grid_constant__ UpProblem p) {
+                int tile_slabs, const __grid_constant__ UpProblem p, Lookahead ahead) {
+  prefetch_ahead(ahead);
   auto* words = reinterpret_cast<uint32_t*>(plan.after_rows(1));
   const unsigned publishers = publishing_blocks(p.routing);
   if (blockIdx.x < publishers) return publish_routing(p.routing, words);
@@ -114,8 +116,8 @@ void run_lone_rows(Call& call, const UpProblem& p, const SlabPolicy& policy) {
     using T = decltype(element);
     constexpr Encoding kKind = decltype(kind)::value;
     auto* kernel = p.epilogue.is_plain ? lone_row_up<T, kKind, true> : lone_row_up<T, kKind, false>;
-    launch(call, kernel, publishing_blocks(p.routing) + blocks, policy, plan, Divisor(tiles),
-           Divisor(p.slots()), tile_slabs, p);
+    launch_looking_ahead(call, kernel, publishing_blocks(p.routing) + blocks, policy, plan,
+                         Divisor(tiles), Divisor(p.slots()), tile_slabs, p);
   });
 }
 

@@ -2,6 +2,7 @@
 //
 // Each block repeats the routing as far as its own choice, which is quicker than a kernel for it.
 // The shared expert needs none, so its blocks come first and keep the memory busy meanwhile.
+#include "gpu/lookahead.h"
 #include "ops/linear/pair_slice.h"
 #include "ops/moe/few_tokens.h"
 #include "ops/moe/router.h"
@@ -13,10 +14,11 @@ using Problem = FewTokenProblem<TokenUpShape>;
 
 template <class P, bool Plain>
 __global__ void __launch_bounds__(ProductPolicy::kMaxThreads, 2)
-    token_up(Problem p, int group_pairs, unsigned tiles, int prefetched_rows) {
+    token_up(Problem p, int group_pairs, unsigned tiles, int prefetched_rows, Lookahead ahead) {
   using T = typename P::Element;
   const int depth = static_cast<int>(p.hidden);
   auto* words = shared_memory<uint32_t>();
+  prefetch_ahead(ahead);
   if (blockIdx.x < publishing_blocks(p.routing)) return publish_routing(p.routing, words);
   const unsigned block = blockIdx.x - publishing_blocks(p.routing);
   const int tile = static_cast<int>(block % tiles);
@@ -64,8 +66,9 @@ void run(Call& call, const Problem& problem, const ProductPolicy& policy) {
   with_pack(problem.dtype, policy.pack, [&](auto pack) {
     using P = decltype(pack);
     auto* kernel = problem.epilogue.is_plain ? token_up<P, true> : token_up<P, false>;
-    launch(call, kernel, publishing_blocks(problem.routing) + experts * tiles, policy, problem,
-           policy.group_pairs, static_cast<unsigned>(tiles), prefetched_rows);
+    launch_looking_ahead(call, kernel, publishing_blocks(problem.routing) + experts * tiles, policy,
+                         problem, policy.group_pairs, static_cast<unsigned>(tiles),
+                         prefetched_rows);
   });
 }
 
