@@ -30,7 +30,7 @@ def launches_of(call, card):
         (projection, "a100", 64, "kernel", "blas"),
         (projection, "t4", 4, "fused_norm", "kernel"),
         (projection, "t4", 8, "kernel", "blas"),
-        (experts, "h200", 4, "by_token", "by_expert"),
+        (experts, "h200", 3, "by_token", "by_expert"),
         (experts, "h200", 320, "by_expert", "sorted"),
         (experts, "a100", 768, "by_expert", "sorted"),
         (experts, "t4", 64, "by_token", "sorted"),
