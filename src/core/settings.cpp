@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "core/backend.h"
+#include "core/invariance.h"
 #include "core/profiles.h"
 #include "core/text.h"
 #include "hotops/error.h"
@@ -33,6 +34,13 @@ Level cap(const char* name, Level highest) {
     known += text(known.empty() ? "" : ", ", name_of(static_cast<Level>(level)));
   }
   throw ArgumentError(text(name, " is '", value, "', needs one of ", known));
+}
+
+// A misspelt promise must not pass for none.
+bool is_on(const char* name) {
+  const std::string value = variable(name);
+  if (value.empty() || value == "0" || value == "1") return value == "1";
+  throw ArgumentError(text(name, " is '", value, "', needs 0 or 1"));
 }
 
 std::string tuning_folder() {
@@ -89,6 +97,7 @@ Settings::Settings()
     : cpu_isa_(std::min(best_cpu_isa(), cap("HOTOPS_CPU_ISA", CpuIsa::avx512_bf16))),
       tier_cap_(cap("HOTOPS_GPU_TIER", GpuTier::sm90)),
       debug_(variable("HOTOPS_DEBUG") == "1"),
+      batch_invariant_(is_on("HOTOPS_BATCH_INVARIANT")),
       tuning_folder_(tuning_folder()) {
   const std::string profile = variable("HOTOPS_HARDWARE");
   if (!profile.empty()) profile_ = find_profile(profile);
@@ -110,6 +119,7 @@ Hardware Settings::capped(Hardware card) const {
 }
 
 const Card& Settings::card(Device device) const {
+  if (batch_invariant_) throw ArgumentError("HOTOPS_BATCH_INVARIANT=1 covers only the CPU");
   const std::lock_guard lock(mutex_);
   if (const auto known = cards_.find(device.gpu); known != cards_.end()) return known->second;
   const Hardware real = describe_card(device);
@@ -134,6 +144,8 @@ const char* name_of(GpuTier tier) {
 }
 
 Hardware gpu_hardware(Device device) { return Settings::current()->card(device).hardware; }
+
+bool is_batch_invariant() { return Settings::current()->batch_invariant(); }
 
 CpuIsa cpu_isa() { return Settings::current()->cpu_isa(); }
 

@@ -20,6 +20,7 @@ class Settings {
 
   CpuIsa cpu_isa() const { return cpu_isa_; }
   bool debug() const { return debug_; }
+  bool batch_invariant() const { return batch_invariant_; }
   const Card& card(Device device) const;
   TunedTable tuned_table(Device device) const;
 
@@ -30,6 +31,7 @@ class Settings {
   GpuTier tier_cap_;
   std::optional<Hardware> profile_;
   bool debug_;
+  bool batch_invariant_;
   std::string tuning_folder_;
 
   mutable std::mutex mutex_;

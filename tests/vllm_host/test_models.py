@@ -219,3 +219,15 @@ def test_a_pooling_model_gives_the_last_hidden_state(tmp_path, family):
         state = saved.model.model(torch.tensor([ids])).last_hidden_state[0, -1].detach()
         actual = torch.tensor(output.outputs.embedding)
         torch.testing.assert_close(actual, state / state.norm(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.skipif(ON_CUDA, reason="it covers only the CPU")
+def test_batch_invariance_holds_in_chunks_among_other_requests(tmp_path):
+    def logprobs(output):
+        return [(id, x.logprob) for row in output.outputs[0].logprobs for id, x in row.items()]
+
+    saved, texts = checkpoint(tmp_path, HYBRID), prompts([5, 29, 33])
+    options = dict(max_num_batched_tokens=40, enable_prefix_caching=False)
+    with _control.settings(batch_invariant=True), engine(saved, **options) as llm:
+        alone, among = (generate(llm, some, 4)[-1] for some in (texts[-1:], texts))
+    assert logprobs(alone) == logprobs(among)

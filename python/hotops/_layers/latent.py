@@ -4,6 +4,7 @@ That row is the normalised latent, and then the rotated part of the key. A cache
 half as the key of a single head, and its second half as the value, which must lie right behind it.
 """
 
+import os
 from typing import NamedTuple
 
 import torch
@@ -50,6 +51,8 @@ class Latent(NamedTuple):
         self, projected: Tensor, positions: Tensor, table: Tensor, cache: PagedCache
     ) -> tuple[Tensor, Tensor]:
         """Caches the new rows, and returns the queries' plain and rotated columns."""
+        if os.environ.get("HOTOPS_BATCH_INVARIANT") == "1":  # torch multiplies each head.
+            raise ValueError("HOTOPS_BATCH_INVARIANT=1 does not cover latent attention")
         width = self.rank + self.rotated
         query, row = projected[:, :-width], projected[:, None, -width:]
         if self.query_up is not None:

@@ -1,3 +1,4 @@
+#include "core/invariance.h"
 #include "ops/attention/kernels.h"
 #include "ops/cache/kernels.h"
 
@@ -105,8 +106,31 @@ void check_pages(Call& call, const Problem& problem, const PagedSequences& seque
   }
 }
 
+// On the CPU. Each query of a causal prefill becomes a sequence that ends with it.
+void run_as_decode(Call& call, const PrefillProblem& prefill) {
+  const auto skip = [](View<2>& view, int axis, int64_t count) {
+    if (view) view.data = view.at<char>() + count * view.stride[axis] * size_of(view.dtype);
+  };
+  for (int64_t s = 0; s < prefill.sequences; ++s) {
+    const int64_t first = prefill.cu_seqlens.integer(s);
+    DecodeProblem p{{prefill}, prefill};
+    p.sequences = p.tokens = prefill.cu_seqlens.integer(s + 1) - first;
+    p.cu_seqlens = {};
+    p.seq_lens = call.scratch(DType::int64, {p.tokens});
+    for (int64_t i = 0; i < p.tokens; ++i)
+      *p.seq_lens.at<int64_t>(i) = greater(prefill.seq_lens.integer(s) - (p.tokens - 1 - i), 0);
+    for (View<2>* rows : {&p.out, &p.query, &p.gate}) skip(*rows, 0, first);
+    skip(p.lse, 1, first);
+    skip(p.block_tables, 0, s);
+    p.block_tables.stride[0] = 0;
+    if (p.tokens > 0) decode_attention_kernel.run(call, p);
+  }
+}
+
 // The BLAS is given every key up to the caller's bound. Its kernels count a step's packs in ints.
 void run_prefill(Call& call, const PrefillProblem& problem) {
+  if (is_batch_invariant() && !call.on_gpu() && problem.window_right == 0)
+    return run_as_decode(call, problem);
   AttentionShape shape = problem;
   shape.most_keys = lesser(shape.most_keys, problem.max_keys);
   // On any tier, only the BLAS takes heads that are too wide for hotops' tensor-core kernels.

@@ -1,6 +1,7 @@
 // One query a sequence. A unit of work is a piece of one KV head's context: it reads each key and
 // value once, where they lie, for all the query heads that share them. An FP8 cache is widened
 // a tile at a time.
+#include "core/invariance.h"
 #include "cpu/threads.h"
 #include "ops/attention/cpu.h"
 
@@ -235,8 +236,8 @@ void decode(Call& call, DecodeProblem p) {
     longest = greater(longest, keys_of(p, s).size());
   }
   const int64_t contexts = p.sequences * p.kv_heads;
-  const auto pieces = static_cast<int>(
-      lesser(ceil_div(longest, kLeastPieceKeys), ceil_div(kEnoughUnits, contexts)));
+  const int64_t most_pieces = is_batch_invariant() ? 1 : ceil_div(kEnoughUnits, contexts);
+  const auto pieces = static_cast<int>(lesser(ceil_div(longest, kLeastPieceKeys), most_pieces));
 
   // Each thread takes one long run of units, so that what one prefetches serves the next.
   const int64_t tasks = lesser(contexts * pieces, call.context().threads());

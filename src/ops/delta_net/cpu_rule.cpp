@@ -1,5 +1,6 @@
 // A task is one value head of one sequence. Its state is held in panels, with the value axis on the
 // lanes: those never mix, so one panel at a time stays in L1 for a whole chunk of tokens.
+#include "core/invariance.h"
 #include "cpu/functions.h"
 #include "cpu/threads.h"
 #include "cpu/tiles.h"
@@ -170,7 +171,8 @@ class HeldState {
 };
 
 template <class T>
-void run_head(const DeltaRuleProblem& p, int64_t sequence, int head, PanelRow* memory) {
+void run_head(const DeltaRuleProblem& p, int64_t sequence, int head, PanelRow* memory,
+              bool may_skip_panels) {
   const int64_t begin = p.sequences.start(sequence);
   const int64_t end = p.sequences.start(sequence + 1);
   int64_t slot = p.sequences.origin(sequence).slot;
@@ -183,7 +185,7 @@ void run_head(const DeltaRuleProblem& p, int64_t sequence, int head, PanelRow* m
     return has_drafts ? p.sequences.draft_slots.integer(sequence, t - begin) : slot;
   };
   Token tokens[kChunkTokens];
-  if ((end - begin == 1 || has_drafts) && p.state.stride[3] == 1 && p.sequences.resumes(sequence)) {
+  if ((end - begin == 1 || has_drafts) && may_skip_panels && p.sequences.resumes(sequence)) {
     for (int64_t t = begin; t < end; slot = slot_after(t++)) {
       prepare<T>(p, t, head, tokens[0]);
       advance_rows(p, p.state.at<float>(slot, head), p.state.at<float>(slot_after(t), head),
@@ -212,10 +214,11 @@ void run(Call& call, const DeltaRuleProblem& p) {
   const int64_t work = p.tokens * p.value_heads * p.value_size * p.key_size;
   const Workers workers(call, p.sequences.count * p.value_heads, work);
   auto* const memory = call.scratch<PanelRow>(workers.count() * HeldState::length(p));
+  const bool may_skip_panels = p.state.stride[3] == 1 && !is_batch_invariant();
   workers.run([&](int64_t task, int64_t worker) {
     with_float_type(p.dtype, [&](auto type) {
       run_head<decltype(type)>(p, task / p.value_heads, task % p.value_heads,
-                               memory + worker * HeldState::length(p));
+                               memory + worker * HeldState::length(p), may_skip_panels);
     });
   });
 }

@@ -42,6 +42,9 @@ inline bool are_few(int64_t rows) {
   return rows <= kFewRows && 4 * rows <= 3 * round_up(rows, kPanelWidth);
 }
 
+// Gives each group to one of the next two.
+void multiply_rows(Call& call, const Product& product, const std::vector<RowGroup>& groups);
+
 // The first takes groups of 1 to kFewRows rows, the second any others.
 void multiply_few_rows(Call& call, const Product& product, const std::vector<RowGroup>& groups);
 void multiply_many_rows(Call& call, const Product& product, const std::vector<RowGroup>& groups);

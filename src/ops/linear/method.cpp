@@ -1,5 +1,6 @@
 #include "ops/linear/method.h"
 
+#include "core/invariance.h"
 #include "ops/linear/sm90_policy.h"
 
 #ifdef __x86_64__
@@ -49,7 +50,7 @@ std::vector<Method<LinearMethod>> candidates(const Hardware& hardware,
 
 std::vector<Method<LinearMethod>> candidates(CpuIsa isa, const LinearMethodShape& shape) {
   constexpr int kMostKernelRows = 64;
-  if (!shape.has_blas || shape.rows <= kMostKernelRows) return {kKernel};
+  if (!shape.has_blas || shape.rows <= kMostKernelRows || is_batch_invariant()) return {kKernel};
   // In a partial last tile oneDNN reads on into the next row, whose NaN would then reach this one.
   constexpr int kTileDepth = 32;
   const bool suits_matrix_unit = shape.dtype == DType::bfloat16 && shape.depth % kTileDepth == 0 &&

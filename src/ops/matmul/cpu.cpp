@@ -1,6 +1,7 @@
 // Cuts a product with packed weights, dense or grouped, into tasks: some rows by some columns.
 #include "ops/matmul/cpu.h"
 
+#include "core/invariance.h"
 #include "cpu/threads.h"
 #include "ops/linear/cpu.h"
 #include "ops/matmul/kernels.h"
@@ -121,6 +122,7 @@ class Multiplier {
         taken = lesser(taken, p_.weights.parts[part + 1].first_row - first_row - done);
       }
       Pass pass{p_.views[part].layout, {}, static_cast<int>(ceil_div(skipped + taken, kSlabRows))};
+      pass.invariant = invariant_;
       for (int slab = 0; slab < kBandSlabs; ++slab) {
         const int64_t index = row / kSlabRows + lesser(slab, pass.slab_count - 1);
         pass.slabs[slab] = p_.views[part].slab(block.expert, index * kSlabRows);
@@ -144,6 +146,7 @@ class Multiplier {
   const PackedProblem& p_;
   Product product_;
   int segments_;
+  bool invariant_ = is_batch_invariant();
   Segment* inputs_ = nullptr;
 };
 

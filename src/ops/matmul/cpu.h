@@ -33,6 +33,7 @@ struct Pass {
   int slab_count;
   int first_segment;
   int segments;
+  bool invariant;  // a lone token adds in the order of a tile's
 
   // Where a segment of the pass lies in each slab.
   int64_t offset_of(int segment) const { return layout.offset_of(first_segment + segment); }

@@ -39,15 +39,14 @@ void dequantise(SlabFloats* to, const Pass& pass, const Factors& factors, const 
 }
 
 // A lone token takes several chains of sums, so that no addition waits for the last.
-template <int Tokens>
+template <int Tokens, int Chains = 1>
 void multiply_tile(BandFloats* sums, int slab, const SlabFloats* weights,
                    const FloatSegment* const* x, int first, int count) {
-  constexpr int kChains = Tokens == 1 ? kTileTokens : 1;
-  Floats totals[kChains][Tokens][kSlabVectors] = {};
+  Floats totals[Chains][Tokens][kSlabVectors] = {};
   for (int segment = first; segment < first + count; ++segment, weights += kSegmentColumns) {
-    for (int column = 0; column < kSegmentColumns; column += kChains) {
+    for (int column = 0; column < kSegmentColumns; column += Chains) {
       HOTOPS_UNROLLED
-      for (int i = 0; i < kChains * Tokens; ++i) {
+      for (int i = 0; i < Chains * Tokens; ++i) {
         const int chain = i / Tokens;
         const float input = x[i % Tokens][segment].values[column + chain];
         HOTOPS_UNROLLED
@@ -58,7 +57,7 @@ void multiply_tile(BandFloats* sums, int slab, const SlabFloats* weights,
     }
   }
   HOTOPS_UNROLLED
-  for (int i = 0; i < kChains * Tokens; ++i) {
+  for (int i = 0; i < Chains * Tokens; ++i) {
     HOTOPS_UNROLLED
     for (int v = 0; v < kSlabVectors; ++v) {
       sums[i % Tokens].vectors[slab * kSlabVectors + v] += totals[i / Tokens][i % Tokens][v];
@@ -93,8 +92,9 @@ void multiply_pass(BandFloats* sums, const Pass& pass, const FloatSegment* const
       for (; token + kTileTokens <= tokens; token += kTileTokens) {
         multiply_tile<kTileTokens>(sums + token, slab, weights, x + token, first, count);
       }
+      auto* multiply_one = pass.invariant ? multiply_tile<1> : multiply_tile<1, kTileTokens>;
       for (; token < tokens; ++token)
-        multiply_tile<1>(sums + token, slab, weights, x + token, first, count);
+        multiply_one(sums + token, slab, weights, x + token, first, count);
     }
   }
 }

@@ -7,21 +7,19 @@ namespace hotops::HOTOPS_ISA {
 namespace {
 
 void multiply_groups(Call& call, const GroupGemmProblem& p) {
-  std::vector<RowGroup> few;
-  std::vector<RowGroup> many;
+  std::vector<RowGroup> groups;
   const int64_t expert_bytes = p.weights.stride[0] * size_of(p.dtype);
   for (int64_t expert = 0, first_row = 0; expert < p.experts; ++expert) {
     const int64_t rows = p.expert_sizes.integer(expert);
     if (rows == 0) continue;
-    RowGroup& group = (are_few(rows) ? few : many).emplace_back(RowGroup{first_row, rows});
+    RowGroup& group = groups.emplace_back(RowGroup{first_row, rows});
     const char* weights = static_cast<const char*>(p.weights.data) + expert * expert_bytes;
     group.weights.parts[0] = {weights, nullptr, p.weights.stride[1], 0};
     first_row += rows;
   }
   const Activation activation = p.gated ? Activation::silu : Activation::none;
   const Product product{p.dtype, p.columns, p.depth, activation, p.out, p.x, {}, p.gather, p.topk};
-  if (!few.empty()) multiply_few_rows(call, product, few);
-  if (!many.empty()) multiply_many_rows(call, product, many);
+  multiply_rows(call, product, groups);
 }
 
 constexpr int kCombinedColumns = 1024;
