@@ -13,6 +13,7 @@ from hotops._bench import model as benchmark
 from hotops._bench.peers import torch_ops
 from hotops._cli.bench_model import print_report
 from hotops._models.shapes import SHAPES
+from hotops._transformers.pacing import tokens_of_each_step
 
 pytestmark = pytest.mark.usefixtures("small_sizes")
 
@@ -119,6 +120,17 @@ def test_the_prompts_time_stays_out_of_decode_on_the_cpu(command, monkeypatch):
     options = "--layers 1 --decode 1x8 --tokens 2 --device cpu --no-peers --json"
     (row,) = command("bench", "model", "smollm2-135m", *options.split()).json()["rows"]
     assert row["tokens_per_s"] == pytest.approx(1000)
+
+
+@pytest.mark.usefixtures("small_sizes")
+def test_decode_with_drafts_keeps_three_tokens_a_step_and_says_so(command):
+    options = "--layers 4 --decode 2x8 --tokens 8 --device cpu --no-peers --draft mtp --json"
+    with tokens_of_each_step() as steps:
+        (row,) = command("bench", "model", "qwen3.6-35b-a3b", *options.split()).json()["rows"]
+    ((name, drafted),) = row["peers"].items()
+    assert "synthetic acceptance of 3.0" in name
+    assert drafted["tokens_per_s"] > 0
+    assert max(steps) == 3
 
 
 @pytest.mark.usefixtures("steady_clock")
