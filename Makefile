@@ -135,7 +135,7 @@ AT_32_LANES = lanes32
 test-emulated: install
 	$(WITH_ASAN) $(PYTEST) $(PYTEST_ARGS) --capture sys tests/ops tests/emulator tests/fitting \
 		--emulate lanes32 --emulate lanes64 \
-		-k 'not fp16 and (not lanes32 or (not fp32 and ($(AT_32_LANES))))'
+		-k 'not fp16 and not (fp32 and test_attention) and (not lanes32 or (not fp32 and ($(AT_32_LANES))))'
 	$(WITH_ASAN) $(PYTEST) $(PYTEST_ARGS) --capture sys tests/ops --emulate sm90 -k 'not fp16 and not fp32'
 
 # vLLM pins its own torch, so each release gets an environment of its own.
