@@ -6,6 +6,12 @@
 #include "ops/delta_net/state_rows.h"
 #include "ops/norm/normalise.h"
 
+// clang 16 lacks this attribute, which only spares a copy of the parameters.
+#if defined(__clang__) && defined(__CUDA__)
+#undef __grid_constant__
+#define __grid_constant__
+#endif
+
 namespace hotops::gpu {
 namespace {
 
