@@ -4,7 +4,7 @@ A layer's `keys` and `values` lie in buffers that have spare columns, as long as
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -106,9 +106,11 @@ class _Group:
     def commit(self, columns: int) -> None:
         self.length += columns
         self.stop += columns
+        nothing = None
         for layer, memories in zip(self.layers, self.memories, strict=True):
             if not layer.is_initialized:
-                _initialise(layer, *self.buffer.columns(memories, 0, 0))
+                nothing = nothing or self.buffer.columns(memories, 0, 0)
+                _initialise(layer, *nothing)
             if layer.is_sliding:
                 layer.cumulative_length = self.length
                 if not layer.record_past:
@@ -147,6 +149,12 @@ def _initialise(layer: Any, first: Tensor, second: Tensor) -> None:
         {name: x.to(first.device, non_blocking=True) for name, x in counters.items()}
     )
     layer.lazy_initialization(first, second)
+
+
+def _zero(states: Iterable[Memories]) -> None:
+    # A list of mixed dtypes would take a launch for each tensor.
+    for alike in zip(*states, strict=True):
+        torch._foreach_zero_(alike)
 
 
 def _is_writable(tensor: Tensor) -> bool:
@@ -238,6 +246,27 @@ class Past:
                 more = max((self.length + columns) // 32, _MIN_SPARE_COLUMNS) if spare else 0
                 group.move(self._sequences, group.stop - group.start + columns + more)
 
+    def settle_in(self, home: Home) -> None:
+        """For an empty cache: takes the memory of `home`, with whatever lies in it."""
+        self._home, self.is_home = home, True
+        memories = dict(zip(self._layers, home.memories, strict=True))
+        for group in self._groups:
+            group.move(self._sequences, home.capacity, memories)
+        self._states = {
+            layer: states
+            for layer, states in memories.items()
+            if type(layer) is LinearAttentionLayer
+        }
+
+    def take_over(self, home: Home, columns: int) -> None:
+        """Makes an empty cache show the `columns` that were written to `home` without it."""
+        self.settle_in(home)
+        home.tenants.update(self._layers)
+        self.commit(columns)
+
+    def clear_states(self) -> None:
+        _zero(self._states.values())
+
     def hand_over(self) -> None:
         """Gives the cache memory of its own, and little more than it uses."""
         tenants: Any = set() if self._home is None else self._home.tenants
@@ -290,17 +319,16 @@ class Past:
             if group.buffer.capacity != home.capacity or group.layers[0] not in home.tenants:
                 group.move(self._sequences, home.capacity, memories)
         home.tenants.update(self._layers)
-        unused: list[Tensor] = []
+        unused: list[Memories] = []
         for layer, states in memories.items():
             if not isinstance(layer, LinearAttentionLayer) or layer in self._states:
                 continue
             self._states[layer] = states
             if not layer.has_previous_state[0]:
-                unused += states
+                unused.append(states)
             elif not all(map(Tensor.is_set_to, states, held := _states_of(layer))):
                 _lend_states(layer, *map(Tensor.copy_, states, held))
-        if unused:
-            torch._foreach_zero_(unused)
+        _zero(unused)
 
     def _open_state(self, layer: Any, net: DeltaNet) -> RecurrentState:
         if layer not in self._states:

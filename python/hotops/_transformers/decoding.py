@@ -11,6 +11,7 @@ from torch import Tensor
 from hotops._interrupts import inference_mode
 from hotops._layers import Decoder, Projection
 from hotops._layers.foreign import Function
+from hotops._ops.linear import linear
 from hotops._transformers.cache import Past
 from hotops._transformers.callbacks import Scoring
 from hotops._transformers.choosing import Chooser
@@ -51,6 +52,16 @@ class Head(NamedTuple):
             self.projection.of_normed(hidden, decoder.norm, norm_out=normed, out=logits)
         else:
             logits.copy_(self.projection(decoder.norm(hidden)))
+        self._scale(logits)
+
+    def of_states(self, states: Tensor) -> Tensor:
+        """For a native head and normed states. It rounds as the model's `forward` does."""
+        assert isinstance(self.projection, Projection)
+        logits = linear(states, *self.projection.weights, *self.projection.biases)
+        self._scale(logits)
+        return logits
+
+    def _scale(self, logits: Tensor) -> None:
         if self.divisor is not None:
             logits.div_(self.divisor)
         if self.softcap is not None:
@@ -87,9 +98,12 @@ class FastLoop:
     def is_native(self) -> bool:
         return not self.reading.left and isinstance(self.head.projection, Projection)
 
-    def run(self, drafting: Drafting | None = None) -> None:
+    def choose_first(self) -> None:
+        """It needs nothing of the cache."""
         self.choose(self.logits, 0)
         self.transcript.add()
+
+    def run(self, drafting: Drafting | None = None) -> None:
         count = 1
         affordable = self.past.affordable_columns()
         if drafting is not None:

@@ -66,6 +66,9 @@ class _Images(NamedTuple):
         return [x.flatten(0, 1)[rows] for x in spread]
 
 
+_NO_IMAGES = _Images()
+
+
 def announce_foreign_parts(module: nn.Module, reading: Reading) -> None:
     if reading.left:
         announce(module, "transformers runs a part of the decoder", reading.first_obstacle())
@@ -180,7 +183,7 @@ def _run(
     cache = options.pop(CACHE, options.pop("past_key_values", None))
     return_dict = options.pop("return_dict", config.return_dict)
     wants_layers = options.pop("output_hidden_states", config.output_hidden_states)
-    images = _Images.taken_from(options) if reading.family.deepstack else _Images()
+    images = _Images.taken_from(options) if reading.family.deepstack else _NO_IMAGES
     layer_rows = options.pop("per_layer_inputs", None) if reading.family.layer_ends else None
     if reading.family.may_share_cache:  # It only lets transformers skip rows that the head drops.
         options.pop("logits_to_keep", None)
@@ -222,8 +225,9 @@ def _run(
     options |= {CACHE: cache, "use_cache": use_cache}
     call = _call(reading, embeddings, attention_mask, position_ids, options)
     past.reserve(new, spare=cache is not None)
-    inputs = (embeddings, position_ids, live, past, images, layer_rows)
-    states = call.run(partial(_run_layers, reading, *inputs, wants_layers, prompt))
+    inputs = (embeddings, position_ids, live, past, prompt, images, layer_rows)
+    states = call.run(partial(run_layers, reading, *inputs, wants_layers))
+    past.commit(new)
     if prompt is not None and prompt.states is not None:
         prompt.states.append(states[-1])
     output = output_class(
@@ -289,16 +293,16 @@ def _restarts(position_ids: Tensor) -> bool:
     return bool((text_positions.diff() != 1).any())
 
 
-def _run_layers(
+def run_layers(
     reading: Reading,
     embeddings: Tensor,
     position_ids: Tensor,
     live: Tensor,
     past: Past,
-    images: _Images,
-    layer_rows: Tensor | None,
-    every_layer: bool | None,
     prompt: Prompt | None,
+    images: _Images = _NO_IMAGES,
+    layer_rows: Tensor | None = None,
+    every_layer: bool | None = False,
 ) -> list[Tensor]:
     """Returns the normed result, after the results of the other layers if they are asked for."""
     sequences, new, width = embeddings.shape
@@ -339,7 +343,6 @@ def _run_layers(
     else:
         keep = (lambda hidden: states.append(unpacked(hidden.clone()))) if every_layer else None
         hidden = decoder(hidden, batch, past.open(places), keep)
-    past.commit(new)
     assert decoder.norm is not None
     return [*states[:-1], unpacked(decoder.norm(hidden))]
 

@@ -1,6 +1,6 @@
 """What the decoding methods behind `generate` become on a patched model.
 
-`generate` itself stays transformers': it has merged and checked every option when it calls these.
+transformers' `generate` has merged and checked every option when it calls these.
 """
 
 import math
@@ -22,6 +22,7 @@ from hotops._transformers.drafters import Drafter, find_drafter
 from hotops._transformers.fallback import announce, check_context
 from hotops._transformers.forward import check_options
 from hotops._transformers.generators import path_to_decoder
+from hotops._transformers.head_start import HeadStart, claim, rejoin
 from hotops._transformers.inspection import code_obstacle, head_obstacle
 from hotops._transformers.masks import check_windows, is_left_padded, read_mask
 from hotops._transformers.prompts import Prompt
@@ -32,7 +33,7 @@ from hotops._transformers.rules import Stop, read_choice, read_stop, split_proce
 from hotops._transformers.speculation import Speculation
 from hotops._transformers.subclassing import is_overridden, shipped_class
 from hotops._transformers.transcript import Transcript
-from hotops._transformers.workspaces import Need, workspace_for
+from hotops._transformers.workspaces import Need, Workspace, workspace_for
 
 # How many steps the device may be ahead of the host, and so how many it may run past the end.
 LAG = {"cpu": 0, "cuda": 3}
@@ -92,6 +93,7 @@ class _Plan(NamedTuple):
     live: Tensor | None
     need: Need
     keeps_cache: bool
+    past: Past  # as the call found it
     drafter: Drafter | None = None
 
 
@@ -112,7 +114,7 @@ def sample(
             raise UnsupportedError("synced_gpus is set")
         plan = _plan(model, input_ids, stopping_criteria, generation_config, arguments)
     except UnsupportedError as reason:
-        announce(model, _OWN_LOOP, reason)
+        _step_aside(model, reason)
     else:
         return _generate(
             model, plan, input_ids, logits_processor, generation_config, streamer, arguments
@@ -122,7 +124,7 @@ def sample(
 
 
 def beam_search(model: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    announce(model, _OWN_LOOP, "num_beams is set")
+    _step_aside(model, "num_beams is set")
     return original(model, *args, **kwargs)
 
 
@@ -140,11 +142,16 @@ def assisted_decoding(
         _check_drafting(plan)
         plan = plan._replace(drafter=find_drafter(model, settings, own["assistant_model"]))
     except UnsupportedError as reason:
-        announce(model, _OWN_LOOP, reason)
+        _step_aside(model, reason)
     else:
         processors, streamer = own["logits_processor"], own["streamer"]
         return _generate(model, plan, input_ids, processors, settings, streamer, arguments)
     return original(model, input_ids, **given)
+
+
+def _step_aside(model: Any, reason: object) -> None:
+    rejoin(claim())
+    announce(model, _OWN_LOOP, reason)
 
 
 def _check_drafting(plan: _Plan) -> None:
@@ -192,7 +199,8 @@ def _plan(
             check_windows(reading.decoder, live.shape[1] + stop.max_new_tokens)
     keeps_cache = settings.return_dict_in_generate or getattr(cache, "_is_user_defined", False)
     need = Need(sequences, columns, min(stop.max_new_tokens, past.affordable_columns()))
-    return _Plan(decoder, reading, _read_head(model, reading), stop, live, need, bool(keeps_cache))
+    head = _read_head(model, reading)
+    return _Plan(decoder, reading, head, stop, live, need, bool(keeps_cache), past)
 
 
 def _read_model(model: Any) -> tuple[nn.Module, Reading]:
@@ -251,6 +259,15 @@ def _may_draft_ahead(plan: _Plan, sequences: int) -> bool:
     return not (plan.keeps_cache and may_end_early)
 
 
+def _usable(start: HeadStart | None, fits: bool, workspace: Workspace) -> HeadStart | None:
+    """A change to the model makes a new workspace, and any other call overwrites the home."""
+    occupant, workspace.head_start = workspace.head_start, None
+    if start is None or occupant is not start:
+        return None
+    workspace.defeats_head_starts = not fits
+    return start if fits else None
+
+
 def _generate(
     model: Any,
     plan: _Plan,
@@ -271,21 +288,32 @@ def _generate(
     if called or wants_scores or wants_logits:
         scoring = Scoring(prompt, called, read, wants_scores, wants_logits)
 
+    start = claim()
+    is_native = isinstance(plan.head.projection, Projection)
+    reads_states = drafter is not None and drafter.reads_states
+    fits = start is not None and start.fits(model, prompt, plan.live, settings, arguments)
+    rejoin(start)
+
     runs_alone = scoring is None and drafter is None
     with workspace_for(plan.decoder, reading, plan.need, runs_alone) as (workspace, recorder):
-        may_skip = (plan.live is None or is_left_padded(plan.live)) and not reading.left
         states: list[Tensor] = []
-        collected = states if drafter and drafter.reads_states else None
-        outputs = Prompt(reading, arguments[CACHE], workspace, recorder, may_skip, collected).feed(
-            partial(model._prefill, prompt, settings, arguments)
-        )
-        logits, cache = outputs.logits[:, -1], outputs[CACHE]  # Phi-3 may have made a new one.
-        del outputs
-        dtype = reading.dtype if isinstance(plan.head.projection, Projection) else logits.dtype
-        logits = logits.to(reading.device, dtype, copy=True, memory_format=torch.contiguous_format)
-        logits = workspace.step.fixed("logits", logits)
+        cache = arguments[CACHE]
+        if start := _usable(start, fits and is_native and not reads_states, workspace):
+            logits, past, live = plan.head.of_states(start.states), plan.past, start.live
+        else:
+            may_skip = (plan.live is None or is_left_padded(plan.live)) and not reading.left
+            collected = states if reads_states else None
+            outputs = Prompt(reading, cache, workspace, recorder, may_skip, collected).feed(
+                partial(model._prefill, prompt, settings, arguments)
+            )
+            logits, cache = outputs.logits[:, -1], outputs[CACHE]  # Phi-3 may have made a new one.
+            del outputs
+            dtype, dense = reading.dtype if is_native else logits.dtype, torch.contiguous_format
+            logits = logits.to(reading.device, dtype, copy=True, memory_format=dense)
+            past = Past(reading, cache, sequences, workspace.home)
+            live = read_mask(None, sequences, past.length) if plan.live is None else plan.live
+        logits, lag = workspace.step.fixed("logits", logits), _lag(plan, sequences)
 
-        past, lag = Past(reading, cache, sequences, workspace.home), _lag(plan, sequences)
         # What follows a sequence's end matters only if someone will see it.
         ends = stop if plan.keeps_cache or called or drafter else None
         chooser = Chooser(
@@ -301,7 +329,7 @@ def _generate(
             plan.head,
             logits,
             past,
-            read_mask(None, sequences, past.length) if plan.live is None else plan.live,
+            live,
             arguments["position_ids"][..., -1:].to(reading.device),
             chooser,
             scoring,
@@ -314,6 +342,10 @@ def _generate(
         if drafter:
             may_run_ahead = scoring is None and _may_draft_ahead(plan, sequences)
             drafting = Speculation(loop, drafter, prompt, states, may_run_ahead)
+        loop.choose_first()
+        if start and (stop.max_new_tokens > 1 or plan.keeps_cache):
+            assert workspace.home is not None
+            past.take_over(workspace.home, length)
         Call(sequences).run(partial(loop.run, drafting))
         if plan.keeps_cache:
             past.hand_over()

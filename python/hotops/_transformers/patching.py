@@ -8,7 +8,7 @@ from torch import nn
 
 from hotops._layers import UnsupportedError
 from hotops._layers.families import NAMES
-from hotops._transformers import drafting, forward, generation
+from hotops._transformers import drafting, forward, generation, head_start, preparation
 from hotops._transformers.generators import is_known_decoder, path_to_decoder
 from hotops._transformers.inspection import head_obstacle
 from hotops._transformers.provenance import names_in_method
@@ -18,6 +18,9 @@ from hotops._transformers.subclassing import NOTES, override, shipped_class
 
 _GENERATOR: dict[str, Callable[..., Any]] = {
     "forward": forward.generator_forward,
+    "generate": head_start.generate,
+    "_prepare_generation_config": preparation.merged_settings,
+    "_prepare_cache_for_generation": preparation.add_cache,
     "_sample": generation.sample,
     "_beam_search": generation.beam_search,
     "_assisted_decoding": generation.assisted_decoding,

@@ -45,6 +45,8 @@ class Prompt(NamedTuple):
         recording.expect(past.layout)
 
         def padded(name: object, x: Tensor, value: int = 0) -> Tensor:
+            if rows == tokens:
+                return recording.fixed(name, x)
             edges = (0, 0) * (x.ndim - 1) + (0, rows - tokens)
             return recording.fixed(name, torch.nn.functional.pad(x, edges, value=value))
 

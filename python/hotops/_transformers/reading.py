@@ -38,6 +38,7 @@ from hotops._transformers.provenance import names_in_method, survey_of
 from hotops._transformers.rope import Rope
 from hotops._transformers.subclassing import NOTES, shipped_class
 from hotops._transformers.watching import Watch
+from hotops._transformers.workspaces import release
 
 
 class Reading(NamedTuple):
@@ -104,6 +105,7 @@ def current_reading(module: Any) -> Reading:
         and reading.watch.holds()
     ):
         vars(module).pop(NOTES, None)
+        release(module)  # What was kept refers to the old weights.
         reading = vars(module)[NOTES] = read_decoder(module)
     return reading
 

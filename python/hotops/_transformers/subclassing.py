@@ -6,6 +6,7 @@ class, so the methods of a user's subclass still run first, and reach them throu
 """
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -86,4 +87,6 @@ def _method(cls: type, name: str, function: Callable[..., Any]) -> Callable[...,
             return original(self, *args, **kwargs)
         return function(self, original, *args, **kwargs)
 
+    # `generate` asks for signatures half a dozen times in each call.
+    vars(method)["__signature__"] = inspect.signature(method)
     return method

@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Iterable, KeysView, Mapping
 from itertools import chain
-from operator import attrgetter, is_
+from operator import attrgetter, getitem, is_
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from hotops._packed import PackedWeight
 
 # `weight.data = ...` changes these and leaves the weight the same object.
+_MEMORY: tuple[Callable[[Tensor], object], ...] = (Tensor.data_ptr, attrgetter("nbytes"))
 _LAYOUT: tuple[Callable[[Tensor], object], ...] = (
-    Tensor.data_ptr,
+    *_MEMORY,
     Tensor.is_contiguous,
     attrgetter("dtype"),
     attrgetter("shape"),
@@ -23,19 +25,24 @@ class _Lookups:
     """Names and their values. Most names were looked for in a class that does not have them."""
 
     def __init__(self, bindings: Iterable[tuple[Mapping[str, Any], str, object]]) -> None:
-        self._present: list[tuple[Mapping[str, Any], str, object]] = []
+        present = []
         absent: dict[int, tuple[KeysView[str], set[str]]] = {}
         for space, name, value in bindings:
             if value is not None or name in space:
-                self._present.append((space, name, value))
+                present.append((space, name, value))
             else:
                 absent.setdefault(id(space), (space.keys(), set()))[1].add(name)
+        self._spaces, self._names, self._values = ([x[i] for x in present] for i in range(3))
         self._absent = list(absent.values())
 
     def hold(self) -> bool:
-        return all(space.get(name) is value for space, name, value in self._present) and all(
-            keys.isdisjoint(names) for keys, names in self._absent
-        )
+        found: Iterable[object] = map(getitem, self._spaces, self._names)  # type: ignore[arg-type]
+        try:
+            return all(map(is_, found, self._values)) and all(
+                keys.isdisjoint(names) for keys, names in self._absent
+            )
+        except KeyError:
+            return False
 
 
 class Watch:
@@ -63,9 +70,17 @@ class Watch:
             and all(map(is_, chain.from_iterable(self._collections), self._contents))
             and lookups.hold()
             and list(map(type, self._modules)) == self._classes
-            and [list(map(read, self._weights)) for read in _LAYOUT] == self._layouts
-            and list(map(PackedWeight.data_ptr, self._packed)) == self._packed_addresses
+            and self._weights_agree(len(_LAYOUT))
         )
+
+    def weights_are_in_place(self) -> bool:
+        """Whether the memory that a graph reads is still that of the weights."""
+        return self._weights_agree(len(_MEMORY))
+
+    def _weights_agree(self, facts: int) -> bool:
+        layouts = [list(map(read, self._weights)) for read in _LAYOUT[:facts]]
+        addresses = list(map(PackedWeight.data_ptr, self._packed))
+        return layouts == self._layouts[:facts] and addresses == self._packed_addresses
 
     def get(self, space: Mapping[str, Any], name: str) -> Any:
         """Looks a name up, and watches it."""
@@ -106,8 +121,10 @@ class Watch:
             self.get(state, name)
         for name in _CONTAINERS if attributes is None else _CONTAINERS[-2:]:
             self.collection(state[name].values())
-        for weight in module._parameters.values():
-            if type(weight) is nn.Parameter and not weight.is_sparse:
+        weights: list[Any] = list(module._parameters.values())
+        weights += module._buffers.values() if attributes is None else ()
+        for weight in weights:
+            if type(weight) in (nn.Parameter, Tensor) and torch._C._has_storage(weight):
                 self._weights.append(weight)
                 for layouts, read in zip(self._layouts, _LAYOUT, strict=True):
                     layouts.append(read(weight))

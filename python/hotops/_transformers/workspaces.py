@@ -7,7 +7,7 @@ use, and moves out if the caller keeps it.
 import weakref
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -18,7 +18,8 @@ from hotops._tape import TapeRecorder
 from hotops._transformers.buffers import Home, sequence_bytes
 from hotops._transformers.graphs import GraphRecorder, Recorder, Recording, is_eager
 
-if TYPE_CHECKING:  # It imports transformers.
+if TYPE_CHECKING:  # These import transformers.
+    from hotops._transformers.cache import Past
     from hotops._transformers.reading import Reading
 
 # The homes of one decoder may take this share of a GPU's memory, up to a limit.
@@ -43,6 +44,9 @@ class Workspace:
         self.home = home
         self.prompts: dict[int, Recording] = defaultdict(Recording)  # by their number of rows
         self.step = Recording()
+        self.head_start: object = None  # whose prompt lies in the home, and has not been used
+        self.empty_past: Past | None = None  # that head starts write through
+        self.defeats_head_starts = False  # One was in vain, for a reason that may well recur.
 
 
 class _Shelf:
@@ -51,6 +55,7 @@ class _Shelf:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.recorder = GraphRecorder(device) if device.type == "cuda" else None
+        self.aside = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
         self._circumstances: Hashable = None
         self._workspaces: dict[int, Workspace] = {}  # by number of sequences, the latest last
 
@@ -72,6 +77,26 @@ class _Shelf:
             workspace = Workspace(Home(mixers, reading.like, need.sequences, capacity))
         self._workspaces[need.sequences] = workspace
         return workspace
+
+    def vacant_workspace(
+        self, reading: "Reading", sequences: int, columns: int
+    ) -> Workspace | None:
+        """One in which a prompt may get a head start. Nothing is allocated for a guess."""
+        workspace = self._workspaces.get(sequences)
+        if workspace is None or workspace.head_start or workspace.defeats_head_starts:
+            return None
+        home = workspace.home
+        has_room = home and not home.tenants and home.capacity >= columns + _LEAST_STEPS
+        is_current = _may_keep(reading) and _circumstances(reading) == self._circumstances
+        return workspace if has_room and is_current else None
+
+    def recorder_for(self, runs_alone: bool) -> Recorder:
+        return self.recorder or TapeRecorder(runs_alone)
+
+    def await_head_starts(self) -> None:
+        """Their graphs may still be using the pool, on the default stream."""
+        if self.device.type == "cuda" and any(x.head_start for x in self._workspaces.values()):
+            torch.cuda.current_stream().wait_stream(torch.cuda.default_stream())
 
     def _take(self, sequences: int, capacity: int) -> Workspace | None:
         workspace = self._workspaces.pop(sequences, None)
@@ -128,18 +153,39 @@ def workspace_for(
 ) -> Iterator[tuple[Workspace, Recorder | None]]:
     """Lends a workspace and a recorder to one generation. After a failure, nothing is kept."""
     device, keeps = reading.device, not is_eager()
-    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+    with on_device(device):
         shelf = _idle_shelves.pop(decoder, None) if keeps else None
         if shelf is None or shelf.device != device:
             shelf = _Shelf(device)
-        workspace = shelf.workspace(reading, need) if _may_keep(reading) else Workspace()
+        if _may_keep(reading):
+            workspace = shelf.workspace(reading, need)
+        else:
+            workspace = Workspace()
+            shelf.await_head_starts()
         try:
-            yield workspace, (shelf.recorder or TapeRecorder(runs_alone)) if keeps else None
+            yield workspace, shelf.recorder_for(runs_alone) if keeps else None
         finally:
             if device.type == "cuda":
                 torch.cuda.current_stream().synchronize()
         if keeps:
             _idle_shelves[decoder] = shelf
+
+
+def has_shelf(decoder: nn.Module) -> bool:
+    return decoder in _idle_shelves and not is_eager()
+
+
+@contextmanager
+def idle_shelf(decoder: nn.Module) -> Iterator[_Shelf | None]:
+    """Lends what was kept, and takes it back without waiting for the device."""
+    shelf = _idle_shelves.pop(decoder, None)
+    yield shelf
+    if shelf is not None:
+        _idle_shelves[decoder] = shelf
+
+
+def on_device(device: torch.device) -> AbstractContextManager[object]:
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def release(decoder: nn.Module) -> None:
