@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import hotops
 import tiny_models
+from hotops._loading import draft_head
 from hotops._loading.draft import _STORED
 from hotops._transformers import drafting, generation
 from hotops._transformers.choosing import Chooser
@@ -75,6 +76,22 @@ def test_drafts_change_no_token(tmp_path, device, kind):
     assert isinstance(layer.mtp_block.self_attn.o_proj.weight, hotops.PackedWeight) == (
         kind != "plain"
     )
+
+
+def test_the_rounded_head_follows_the_models(tmp_path, device, monkeypatch):
+    monkeypatch.setattr(draft_head, "DEVICES", (device,))
+    tiny_models.build("qwen3").save_pretrained(tmp_path)
+    add_draft_layer(tmp_path)
+    model = hotops.from_pretrained(tmp_path, dtype=torch.bfloat16).to(device)
+    assert with_drafts(model, PROMPT.to(device)).shape == (1, 19)
+    head, (first,) = model.lm_head.weight, drafting.draft_head(model).weights
+    assert first.encoding == "int8"
+    assert drafting.draft_head(model).weights[0] is first
+    head.data[7].neg_()
+    (second,) = drafting.draft_head(model).weights
+    step = float(head.detach().abs().max()) / 127
+    torch.testing.assert_close(second.dequantize(), head.data, atol=step, rtol=0)
+    assert drafting.draft_head(model.float()).weights[0] is model.lm_head.weight
 
 
 def layers_states(draft, tokens, states):

@@ -13,6 +13,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from hotops import PackedWeight, _control
 from hotops._bench import vllm_drafts, vllm_pair
 from hotops._cli import main
+from hotops._loading import draft_head
 from hotops._vllm import adoption, coverage
 from hotops._vllm.report import BLOCKS, DRAFTING, HEAD, VERIFYING, WHOLE, Report
 from loading.quantised_samples import SAMPLES, needs_samples
@@ -240,6 +241,26 @@ def test_packed_weights(tmp_path):
         assert llm.collective_rpc(has_packed_experts) == [True]
         assert_drafts_change_nothing(llm, saved, prompts([1, 9, 5]), 8)
     assert replays.keys() == EVERY_GRAPH
+
+
+def test_drafts_come_from_a_rounded_head_that_follows_a_reload(tmp_path, monkeypatch):
+    def spoil_and_reload(worker):
+        drafter = worker.model_runner.get_draft_model()
+        rounded, head = drafter.hotops_head.weight, drafter.lm_head.weight
+        states = torch.eye(head.shape[1]).to(head)
+        rounded._bytes.zero_()
+        assert not drafter.compute_logits(states).any()
+        worker.model_runner.on_target_weights_replaced()
+        assert drafter.hotops_head.weight is rounded
+        logits, step = drafter.compute_logits(states), float(head.abs().max()) / 127
+        torch.testing.assert_close(logits.T, head[: logits.shape[1]], atol=step, rtol=0)
+
+    monkeypatch.setattr(draft_head, "DEVICES", ("cpu", "cuda"))
+    monkeypatch.setattr(draft_head, "DTYPES", (torch.float32,))  # in which texts can be compared
+    saved = with_mtp_layer(checkpoint(tmp_path, "qwen3_5_text"))
+    with engine_with_graphs(saved, speculative_config=MTP) as (llm, _):
+        llm.collective_rpc(spoil_and_reload)
+        assert_drafts_change_nothing(llm, saved, prompts([1, 9, 5]), 8)
 
 
 @pytest.mark.skipif(ON_CUDA and torch.cuda.device_count() < 2, reason="needs two cards")

@@ -119,10 +119,14 @@ def quantize_in_place(model: Any, choice: str) -> Any:
 
 
 def rounded_weight(
-    name: str, plain: Tensor, choice: str, rounding_encodings: tuple[str, ...]
+    name: str,
+    plain: Tensor,
+    choice: str,
+    rounding_encodings: tuple[str, ...],
+    device: torch.device | None = None,
 ) -> Tensor:
     pieces = _rounded([plain], plain.shape, choice)
-    return gathered(name, pieces, plain, plain.device, rounding_encodings)
+    return gathered(name, pieces, plain, device or plain.device, rounding_encodings)
 
 
 def empty_model(

@@ -5,7 +5,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from hotops._layers.families import family_of
-from hotops._loading.assembly import loaded_weight, rounded_weight
+from hotops._loading.assembly import loaded_weight
+from hotops._loading.draft_head import fingerprint, pays_to_round, rounded_head
 from hotops._loading.hub import Repository
 from hotops._loading.routes import open_safetensors, split_gguf_name
 from hotops._packed import PackedWeight
@@ -38,18 +39,21 @@ class DraftWeights:
         self._repository, self._quantize = repository, quantize
         self._layer: nn.Module | None = None
         self._head: Tensor | None = None
+        self._heads_fingerprint: object = None
 
     def layer_like(self, empty: nn.Module, model: Any) -> nn.Module:
         if self._layer is None:
             self._layer = self._filled(empty, model)
         return self._layer.to(model.device, model.dtype).eval()
 
-    def rounded_head(self, head: Tensor) -> Tensor:
-        """If the model's head changes later, this one only makes worse drafts."""
-        kept = self._head
-        if kept is None or (kept.shape, kept.device) != (head.shape, head.device):
-            kept = self._head = rounded_weight("lm_head.weight", head.detach(), "int8", ())
-        return kept
+    def head_like(self, head: Tensor) -> Tensor:
+        """What drafts are drawn with: `head`, or a rounded copy of its values as they are now."""
+        current = fingerprint(head) if pays_to_round(head) else None
+        if current != self._heads_fingerprint:
+            self._head = self._heads_fingerprint = None  # so that two copies are never held
+            self._head = None if current is None else rounded_head(head)
+            self._heads_fingerprint = current
+        return head if self._head is None else self._head
 
     def _filled(self, layer: nn.Module, model: Any) -> nn.Module:
         if self._repository is None:

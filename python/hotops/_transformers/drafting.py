@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from hotops._layers import Projection
-from hotops._packed import PackedWeight
 from hotops._transformers.forward import decoder_forward
 from hotops._transformers.subclassing import override, shipped_class
 
@@ -33,10 +32,8 @@ def draft_decoder(model: Any) -> tuple[Any, Any]:
 
 
 def draft_head(model: Any) -> Projection:
-    """On a GPU, reading the head is most of a draft's cost, and a draft only has to be likely."""
     head = model.lm_head
-    is_rounded = head.weight.is_cuda and not isinstance(head.weight, PackedWeight)
-    weight = vars(model)[DRAFT].rounded_head(head.weight) if is_rounded else head.weight
+    weight = vars(model)[DRAFT].head_like(head.weight)
     return Projection([weight], [] if head.bias is None else [head.bias])
 
 

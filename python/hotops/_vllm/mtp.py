@@ -1,13 +1,17 @@
 """Qwen's MTP layer: a decoder whose input joins a token with the state of the one before it."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from hotops._layers import Decoder
 from hotops._layers.obstacles import require
+from hotops._ops.linear import linear
+from hotops._packed import PackedWeight
 from hotops._vllm.conventions import Convention
 from hotops._vllm.forward import FusedForward
 from hotops._vllm.reading import VllmReader
@@ -30,7 +34,45 @@ class MtpReader(VllmReader):
         return self.read(module.layers, module.norm)
 
 
-def mtp_forward(_: nn.Module, convention: Convention, fused: FusedForward) -> Callable[..., Tensor]:
+class _DraftHead:
+    """Gives a drafter a rounded copy of this rank's share of the head, which is the target's."""
+
+    def __init__(self, drafter: Any) -> None:
+        self._drafter = drafter
+        self.weight: PackedWeight | None = None
+
+    def refresh(self) -> None:
+        from hotops._loading.draft_head import pays_to_round, rounded_head
+
+        head, processor = self._drafter.lm_head, self._drafter.logits_processor
+        if not isinstance(head, VocabParallelEmbedding) or not pays_to_round(head.weight):
+            return
+        if processor.head_dtype in (None, head.weight.dtype):
+            self.weight = rounded_head(head.weight, self.weight)
+        if self.weight is not None:
+            processor._apply_head = self._apply  # vLLM then gathers the ranks' columns.
+
+    def _apply(self, _: nn.Module, x: Tensor, bias: Tensor | None) -> Tensor:
+        assert self.weight is not None
+        return linear(x, self.weight, bias)
+
+
+@functools.cache  # so that it happens once
+def _round_heads_when_loaded() -> None:
+    """By then the drafter has the target's head, and vLLM still counts memory as weights."""
+    from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
+
+    finish_loading = MTPSpeculator.free_unused_weights
+
+    def finish_and_round(speculator: Any, target: nn.Module) -> None:
+        finish_loading(speculator, target)
+        if head := getattr(speculator.model, "hotops_head", None):
+            head.refresh()
+
+    MTPSpeculator.free_unused_weights = finish_and_round
+
+
+def mtp_forward(model: Any, convention: Convention, fused: FusedForward) -> Callable[..., Tensor]:
     module, reader = convention.decoder, MtpReader(convention, {})
     norms = [reader.norm(getattr(module, name)) for name in _INPUT_NORMS]
 
@@ -55,4 +97,7 @@ def mtp_forward(_: nn.Module, convention: Convention, fused: FusedForward) -> Ca
     ours, theirs = (list(inspect.signature(x).parameters) for x in (forward, module.forward))
     require(ours == theirs, module, f"takes {', '.join(theirs)}, which hotops does not know")
     multiply_with_hotops(module.fc)  # vLLM's module then gathers the ranks' columns.
+    model.hotops_head = _DraftHead(model)
+    model.refresh_derived_weights = model.hotops_head.refresh  # vLLM calls it after new weights.
+    _round_heads_when_loaded()
     return forward
