@@ -133,6 +133,15 @@ def test_decode_with_drafts_keeps_three_tokens_a_step_and_says_so(command):
     assert max(steps) == 3
 
 
+def test_repeating_with_lookup(command, base):
+    options = ["--draft=lookup", "--tokens=12", "--device=cpu", "--dtype=fp32"]
+    (row,) = command("bench", "model", base.folder, *options, "--json").json()["rows"]
+    assert row["name"] == "repeat 13 tokens"
+    assert 1 <= row["peers"]["hotops with lookup"]["tokens_per_step"] <= 12
+    assert "Lookup gives the same text" in command("bench", "model", base.folder, *options).out
+    assert command("bench", "model", "smollm2-135m", *options).is_refusal("name a checkpoint")
+
+
 @pytest.mark.usefixtures("steady_clock")
 def test_decode_with_a_stopping_criterion(command, device, base, tmp_path, monkeypatch):
     lengths, never_stop = [], benchmark._never_stop

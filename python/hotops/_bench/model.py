@@ -13,6 +13,7 @@ import torch
 from hotops._bench import llama_cpp
 from hotops._bench.breakdown import break_down, profiler
 from hotops._bench.ceilings import Ceilings
+from hotops._bench.repeating import repeating_task, time_repeating
 from hotops._bench.step_times import generate, model_seconds_per_step
 from hotops._bench.steps import Step, observe_step
 from hotops._bench.vllm_drafts import DRAFTS, TOKENS_PER_STEP
@@ -109,6 +110,22 @@ def bench_model(
                     step = observed[request]
                     row["breakdown"] = attempt(partial(break_down, model, request, step, ceilings))
     return rows
+
+
+def bench_repeating(
+    model: Any, tokenizer: Any, ceilings: Ceilings, steps: int | None = None
+) -> dict[str, Any]:
+    """The row of `--draft lookup`. Its limit is that of a first step without drafts."""
+    prompt, length = repeating_task(tokenizer)
+    request, new_tokens = Request("decode", *prompt.shape), steps + 1 if steps else length
+
+    def measure() -> dict[str, Any]:
+        limits = _describe(request, observe_step(model, request), ceilings)
+        return limits | time_repeating(model, prompt, new_tokens)
+
+    with _patch(model):
+        name = f"repeat {new_tokens} tokens"
+        return {"name": name, **request._asdict(), "peers": {}, **attempt(measure)}
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """`hotops bench model`."""
 
 from collections.abc import Iterator
+from enum import Enum
 from typing import Annotated, Any
 
 import typer
@@ -8,7 +9,6 @@ import typer
 from hotops._cli.bench_common import (
     DEFAULT_MODELS,
     DecodeOption,
-    Draft,
     LayersOption,
     ModelArgument,
     PrefillOption,
@@ -34,6 +34,11 @@ from hotops._cli.options import (
 from hotops._cli.output import JsonFlag, figure, print_progress, print_table, printable
 
 
+class Draft(str, Enum):
+    MTP = "mtp"
+    LOOKUP = "lookup"
+
+
 def bench_model(
     model: ModelArgument = None,
     decode: DecodeOption = None,
@@ -56,7 +61,10 @@ def bench_model(
     ] = False,
     draft: Annotated[
         Draft | None,
-        typer.Option(help="Also time decode with three drafts, at a synthetic acceptance."),
+        typer.Option(
+            help="With mtp, also time decode with three drafts, at a synthetic acceptance. "
+            "With lookup, time how a checkpoint repeats a passage, with and without drafts."
+        ),
     ] = None,
     with_peers: Annotated[
         bool,
@@ -81,7 +89,8 @@ def bench_model(
 ) -> None:
     """Time a model's decode and prefill through model.generate."""
     requests = parse_requests(decode, prefill)
-    for flag, is_set in {"--stopping-criterion": stopping_criterion, "--draft": draft}.items():
+    with_mtp, with_lookup = draft is Draft.MTP, draft is Draft.LOOKUP
+    for flag, is_set in {"--stopping-criterion": stopping_criterion, "--draft": with_mtp}.items():
         if is_set and prefill and not decode:
             raise ValueError(f"{flag} times decode, so it needs a --decode case")
     where = find_device(device)
@@ -92,24 +101,29 @@ def bench_model(
     from hotops._bench.peers import version_of
     from hotops._bench.random_adapters import add_adapter
     from hotops._measuring.machine import confined
-    from hotops._models.loading import find_model, offer_any_draft_layer, weight_bytes
+    from hotops._models.loading import (
+        find_model,
+        find_tokenizer,
+        offer_any_draft_layer,
+        weight_bytes,
+    )
 
     name = DEFAULT_MODELS[where.type] if model is None else model
+    tokenizer = find_tokenizer(name) if with_lookup else None
+    if not requests and not with_lookup:
+        requests = benchmark.DEFAULT_REQUESTS[where.type]
     with confined(where, sms):
         rounding = quantize.value if quantize else None
         loaded = find_model(name, where, dtype.in_torch() if dtype else None, layers, rounding)
         if lora:
             add_adapter(loaded)
-        if draft:
+        if with_mtp:
             offer_any_draft_layer(loaded, name, rounding)
         report, ceilings = begin_report("model", where, loaded.dtype, sms)
         report["versions"]["transformers"] = version_of("transformers")
         report |= {"model": name, "layers": layers, "weight_bytes": weight_bytes(loaded)}
         report |= {"quantize": rounding, "file_bytes": gguf_bytes(loaded), "lora": lora}
-        requests = [
-            x._replace(chunk=chunk) if chunk and x.context > chunk else x
-            for x in requests or benchmark.DEFAULT_REQUESTS[where.type]
-        ]
+        requests = [x._replace(chunk=chunk) if chunk and x.context > chunk else x for x in requests]
         report["rows"] = benchmark.bench_model(
             loaded,
             requests,
@@ -118,14 +132,18 @@ def bench_model(
             with_peers=with_peers,
             with_breakdown=breakdown,
             with_criterion=stopping_criterion,
-            with_drafts=draft is not None,
+            with_drafts=with_mtp,
             progress=print_progress,
         )
+        if with_lookup:
+            print_progress("Repeating a passage, without and with lookup")
+            report["rows"].append(benchmark.bench_repeating(loaded, tokenizer, ceilings, tokens))
     finish_report(report, as_json, print_report)
 
 
 def print_report(report: dict[str, Any]) -> None:
     from hotops._bench.model import WITH_CRITERION
+    from hotops._bench.repeating import WITH_LOOKUP
 
     rows, peers = report["rows"], peers_of(report)
     print_heading(report)
@@ -148,6 +166,11 @@ def print_report(report: dict[str, Any]) -> None:
             row["peers"].get(WITH_CRITERION, {}).get("tokens_per_s"), row.get("tokens_per_s")
         ):
             print(f"With a stopping criterion, {row['name']} runs at {kept} of its speed.")
+        if result := row["peers"].get(WITH_LOOKUP):
+            print(
+                f"Lookup gives the same text {result['tokens_per_s'] / row['tokens_per_s']:.2f} "
+                f"times as fast, at {result['tokens_per_step']:.1f} tokens per step."
+            )
     print()
     figures = ["peak", "unpatched peak", "cache and states", "the rest, in decode"]
     print_table(["GiB", *figures], map(_memory, rows), numeric=figures)

@@ -19,7 +19,7 @@ from hotops._loading.assembly import (
 from hotops._loading.draft import DraftWeights, offer_draft_layer, set_parameter
 from hotops._loading.routes import load_packed, open_checkpoint, split_gguf_name
 from hotops._measuring.random_packed import SPREAD, RandomPacked
-from hotops._models.adapters import base_of, is_adapter, with_adapter
+from hotops._models.adapters import base_of, is_adapter, tokenizer_of, with_adapter
 from hotops._models.diagnosis import diagnose
 from hotops._models.recipes import Kind, Recipe, recipe_of
 from hotops._models.shapes import SHAPES, for_text, shape_config
@@ -48,6 +48,17 @@ def find_model(
         if dtype is None and split_gguf_name(name)[1] is None:
             dtype = torch.bfloat16
         return load_checkpoint(name, torch.device(device), dtype or "auto", quantize)
+
+
+def find_tokenizer(name: str) -> Any:
+    """That of the checkpoint which `find_model` loads."""
+    if name.lower() in SHAPES:
+        raise ValueError(f"{name} has random weights and no tokenizer; name a checkpoint")
+    with loading(name):
+        base = base_of(name)
+        if split_gguf_name(base)[1] and (checkpoint := open_checkpoint(base)):
+            return checkpoint.tokenizer()
+        return transformers.AutoTokenizer.from_pretrained(tokenizer_of(name))
 
 
 @contextmanager
