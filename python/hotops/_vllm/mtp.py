@@ -45,7 +45,9 @@ class _DraftHead:
         from hotops._loading.draft_head import pays_to_round, rounded_head
 
         head, processor = self._drafter.lm_head, self._drafter.logits_processor
-        if not isinstance(head, VocabParallelEmbedding) or not pays_to_round(head.weight):
+        # LoRA wraps a head, and some of vLLM's quantisations give its weight another name.
+        is_plain = isinstance(head, VocabParallelEmbedding) and hasattr(head, "weight")
+        if not is_plain or not pays_to_round(head.weight):
             return
         if processor.head_dtype in (None, head.weight.dtype):
             self.weight = rounded_head(head.weight, self.weight)
