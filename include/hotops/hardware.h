@@ -30,6 +30,7 @@ struct Hardware {
   int64_t memory_bytes = 0;
   int bandwidth_gbps = 0;
   bool dependent_launch = false;  // a kernel may start while the one before it still runs
+  bool batch_invariant = false;   // HOTOPS_BATCH_INVARIANT=1 rules out the other policies
 };
 
 // The card as policies see it: its own figures, capped by HOTOPS_HARDWARE and HOTOPS_GPU_TIER.

@@ -48,8 +48,11 @@ Json to_json(const CubTile& tile) {
 // A profile, or "cuda:N" for that card with its tuned table.
 Card card_to_plan_for(const std::string& name) {
   const std::string device = "cuda:";
-  if (name.rfind(device, 0) != 0) return {find_profile(name)};
-  return Settings::current()->card(Device::cuda(std::stoi(name.substr(device.size()))));
+  if (name.rfind(device, 0) == 0)
+    return Settings::current()->card(Device::cuda(std::stoi(name.substr(device.size()))));
+  Card card{find_profile(name)};
+  card.hardware.batch_invariant = Settings::current()->batch_invariant();
+  return card;
 }
 
 }  // namespace

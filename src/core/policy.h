@@ -24,12 +24,18 @@ struct Policy {
   int registers = 0;     // per thread, at most: what the kernel's launch bounds allow
   int shared_bytes = 0;  // per block
   const char* why = "";
+  // All such policies of a kernel add up a token's sums in one order, whatever else the batch has.
+  bool invariant = false;
 };
 
-inline bool fits(const Policy& policy, const Hardware& hardware) {
+inline bool has_room_for(const Policy& policy, const Hardware& hardware) {
   return policy.tier <= hardware.tier && policy.threads <= hardware.threads_per_block &&
          policy.threads * policy.registers <= hardware.registers_per_sm &&
          policy.shared_bytes <= hardware.shared_bytes_per_block;
+}
+
+inline bool fits(const Policy& policy, const Hardware& hardware) {
+  return has_room_for(policy, hardware) && (policy.invariant || !hardware.batch_invariant);
 }
 
 // How many such blocks an SM is sure to hold at once.

@@ -34,6 +34,7 @@ inline std::vector<RowPolicy> candidates(const Hardware& hardware, const RowShap
     policy.threads = threads;
     policy.registers = 128;
     policy.why = "one pack per thread";
+    policy.invariant = true;
     policy.pack = pack;
     policy.lanes = lesser(next_power_of_two(shape.width / pack), threads);
     policies.push_back(policy);

@@ -34,7 +34,7 @@ inline std::vector<Method<BlasMethod>> blas_methods(int64_t size, int64_t least_
 // The other tiers reach the matrix unit themselves, which takes only 16-bit values.
 inline bool may_use_batched_blas(const Call& call, DType dtype, bool on_any_tier = false) {
   return call.on_gpu() && (on_any_tier || call.hardware().tier == GpuTier::portable) &&
-         size_of(dtype) == 2 && call.has_batched_blas();
+         size_of(dtype) == 2 && call.has_batched_blas() && !call.hardware().batch_invariant;
 }
 
 // What tuned tables and tools know a candidate by.

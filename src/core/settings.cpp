@@ -115,11 +115,11 @@ Hardware Settings::capped(Hardware card) const {
   if (profile_) card = within(*profile_, card);
   card.tier = std::min(card.tier, tier_cap_);
   card.dependent_launch &= card.tier > GpuTier::portable;
+  card.batch_invariant = batch_invariant_;
   return card;
 }
 
 const Card& Settings::card(Device device) const {
-  if (batch_invariant_) throw ArgumentError("HOTOPS_BATCH_INVARIANT=1 covers only the CPU");
   const std::lock_guard lock(mutex_);
   if (const auto known = cards_.find(device.gpu); known != cards_.end()) return known->second;
   const Hardware real = describe_card(device);

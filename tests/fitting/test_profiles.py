@@ -233,13 +233,3 @@ def test_a_profile_never_exceeds_the_card():
             "l2_bytes": 4 << 20,
             "memory_bytes": 14 << 30,
         }
-
-
-@pytest.mark.emulated
-def test_batch_invariance_is_refused_on_a_gpu():
-    with (
-        emulated("t4"),
-        _control.settings(batch_invariant=True),
-        pytest.raises(ValueError, match="covers only the CPU"),
-    ):
-        hotops.rms_norm(torch.ones(1, 8), torch.ones(8))

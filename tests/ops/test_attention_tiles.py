@@ -5,6 +5,7 @@ import torch
 from torch import bfloat16, float16
 
 from harness import calls, check
+from hotops import _control
 
 large = pytest.mark.large
 head_sizes = pytest.mark.parametrize("head_size", [64, 128, 256])
@@ -15,6 +16,20 @@ head_sizes = pytest.mark.parametrize("head_size", [64, 128, 256])
 def test_rows_and_keys_around_a_tile(target, head_size):
     lengths = [79, 80, 81, 128, 129, 192, 193]
     check(target, calls.attention(float16, lengths, lengths, (1, 1), head_size), by_row=True)
+
+
+@pytest.mark.parametrize("window_left", [-1, 2, 40])
+@pytest.mark.parametrize("heads", [(8, 1), (6, 2), (2, 2)], ids=str)
+def test_a_few_queries_take_the_decode_kernel(target, heads, window_left):
+    """As drafts do. One sequence has no queries, and one has fewer keys than queries."""
+    call = calls.attention(
+        bfloat16, [133, 4, 20, 2], [4, 4, 0, 3], heads, extras=["gate"], window_left=window_left
+    )
+    check(target, call.replace(return_lse=True), by_row=True)
+    with _control.trace() as launches:
+        call.to(target.device).run()
+    has_tensor_cores = target.is_gpu and target.level != "portable"
+    assert (launches[0].kernel == "decode_attention") == has_tensor_cores
 
 
 def test_a_token_of_more_heads_than_a_tile_has_rows(target):

@@ -53,7 +53,9 @@ class Case(NamedTuple):
 
     @property
     def peers_op(self) -> str:
-        """A peer that has no kernels for quantised weights has no function of this name."""
+        """A peer that has no such kernels has no function of this name."""
+        if getattr(self.sizes[0], "latent", 0):
+            return "latent_attention"
         return f"packed_{self.op}" if self.kind else self.op
 
     @property
@@ -118,6 +120,12 @@ def decode_attention(heads: str, sequences: int, length: int) -> Case:
     return Case("decode", workloads.paged_attention, label, (HEADS[heads], sequences, length))
 
 
+def latent_attention(heads: int, sequences: int, length: int) -> Case:
+    label = f"latent, {heads} heads, {sequences} x {abbreviated(length)}"
+    sizes = workloads.Heads(heads, 1, 576, latent=512), sequences, length
+    return Case("decode", workloads.paged_attention, label, sizes)
+
+
 def prefill_attention(heads: str, sequences: int, length: int) -> Case:
     label, sizes = f"{heads} {sequences} x {length}", (HEADS[heads], sequences, length)
     return Case("prefill", workloads.flash_attn_with_block_tables, label, sizes)
@@ -160,6 +168,8 @@ def _gpu_cases() -> Iterator[Case]:
         yield decode_attention("B", sequences, length)
         yield with_fp8_cache(decode_attention("B", sequences, length))
     yield with_fp8_cache(decode_attention("A", 16, 4096))
+    # GLM-4.7-Flash, and DeepSeek-V3 on one of eight ranks and whole.
+    yield from (latent_attention(heads, 16, 4096) for heads in (20, 16, 128))
     yield from (moe("decode", tokens, QWEN_EXPERTS) for tokens in (1, 16, 64, 256))
     for inner, columns in (2048, 12352), (4096, 2048):
         yield from (linear(rows, inner, columns) for rows in (1, 16, 64))

@@ -19,6 +19,7 @@ class Heads(NamedTuple):
     query: int
     kv: int
     size: int
+    latent: int = 0  # the values are so many of the keys' columns
 
 
 class DeltaHeads(NamedTuple):
@@ -99,14 +100,19 @@ def _attention(
     pages = sequences * -(-length // PAGE_SIZE)
     block_tables = random.shuffled(pages).view(sequences, -1)
     seq_lens = block_tables.new_full([sequences], length)
+
+    def cache() -> Tensor:
+        return random.normal(pages, PAGE_SIZE, heads.kv, heads.size).to(cache_dtype)
+
     while True:
+        query, keys = random.normal(sequences * new, heads.query, heads.size), cache()
         yield {
-            "query": random.normal(sequences * new, heads.query, heads.size),
-            "key_cache": random.normal(pages, PAGE_SIZE, heads.kv, heads.size).to(cache_dtype),
-            "value_cache": random.normal(pages, PAGE_SIZE, heads.kv, heads.size).to(cache_dtype),
+            "query": query,
+            "key_cache": keys,
+            "value_cache": keys if heads.latent else cache(),
             "block_tables": block_tables,
             "seq_lens": seq_lens,
-        }
+        } | ({"value_size": heads.latent} if heads.latent else {})
 
 
 def paged_attention(

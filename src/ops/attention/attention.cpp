@@ -1,5 +1,6 @@
 #include "core/invariance.h"
 #include "ops/attention/kernels.h"
+#include "ops/attention/method.h"
 #include "ops/cache/kernels.h"
 
 namespace hotops {
@@ -116,6 +117,7 @@ void run_as_decode(Call& call, const PrefillProblem& prefill) {
     DecodeProblem p{{prefill}, prefill};
     p.sequences = p.tokens = prefill.cu_seqlens.integer(s + 1) - first;
     p.cu_seqlens = {};
+    p.max_queries = 1;
     p.seq_lens = call.scratch(DType::int64, {p.tokens});
     for (int64_t i = 0; i < p.tokens; ++i)
       *p.seq_lens.at<int64_t>(i) = greater(prefill.seq_lens.integer(s) - (p.tokens - 1 - i), 0);
@@ -127,9 +129,22 @@ void run_as_decode(Call& call, const PrefillProblem& prefill) {
   }
 }
 
+// A table from a release that had no such choice shows its own by the kernel that it has tuned.
+bool goes_to_decode_kernel(const Call& call, const AttentionShape& shape) {
+  if (!call.on_gpu()) return false;
+  const RaggedMethodShape ragged{shape};
+  auto methods = candidates(call.hardware(), ragged);
+  if (methods.size() == 1) return false;
+  if (methods[0].kind == RaggedMethod::decode && !call.winners().empty() &&
+      call.winners().count("prefill_attention " + shape.describe()) > 0) {
+    std::swap(methods[0], methods[1]);
+  }
+  return select_among(call, "ragged_method", ragged, methods).kind == RaggedMethod::decode;
+}
+
 // The BLAS is given every key up to the caller's bound. Its kernels count a step's packs in ints.
 void run_prefill(Call& call, const PrefillProblem& problem) {
-  if (is_batch_invariant() && !call.on_gpu() && problem.window_right == 0)
+  if (!call.on_gpu() && is_batch_invariant() && problem.window_right == 0)
     return run_as_decode(call, problem);
   AttentionShape shape = problem;
   shape.most_keys = lesser(shape.most_keys, problem.max_keys);
@@ -141,6 +156,8 @@ void run_prefill(Call& call, const PrefillProblem& problem) {
       select_method(call, "prefill_method", PrefillMethodShape{shape}) == BlasMethod::blas) {
     return blas_attention_kernel.run(call, {{shape}, problem});
   }
+  if (goes_to_decode_kernel(call, problem))
+    return decode_attention_kernel.run(call, {{problem}, problem});
   prefill_attention_kernel.run(call, problem);
 }
 
@@ -154,7 +171,11 @@ void paged_attention(Context& context, const Tensor& out, const Tensor& query, c
   if (problem.window_left >= 0)
     problem.most_keys = lesser(problem.most_keys, problem.window_left + 1);
   problem.settled = call.is_settled({sequences.seq_lens, sequences.block_tables});
-  if (query.elements() > 0) decode_attention_kernel.run(call, problem);
+  if (query.elements() == 0) return;
+  // Only the prefill kernels are fast enough to serve both phases.
+  if (call.on_gpu() && call.hardware().batch_invariant)
+    return prefill_attention_kernel.run(call, {{problem}, problem});
+  decode_attention_kernel.run(call, problem);
 }
 
 void flash_attn_with_block_tables(Context& context, const Tensor& out, const Tensor& query,
@@ -171,10 +192,14 @@ void flash_attn_with_block_tables(Context& context, const Tensor& out, const Ten
                queries.window_right, ", needs 0 or -1 with causal");
   call.require_offsets("cu_seqlens_q", queries.cu_seqlens, problem.tokens);
   problem.cu_seqlens = queries.cu_seqlens;
-  problem.max_queries = static_cast<int>(lesser(queries.max_seqlen, kMaxKeys));
+  problem.max_queries =
+      static_cast<int>(lesser(queries.max_seqlen, lesser(problem.tokens, kMaxKeys)));
   problem.max_keys = static_cast<int>(lesser(queries.max_seqlen_k, kMaxKeys));
   problem.window_right = queries.causal ? 0 : window(queries.window_right);
   check_pages(call, problem, sequences, queries.cu_seqlens);
+  problem.settled =
+      call.is_settled({sequences.seq_lens, sequences.block_tables, queries.cu_seqlens});
+  problem.max_queries = greater(problem.max_queries, 1);
   if (query.elements() > 0 && problem.sequences > 0) run_prefill(call, problem);
 }
 

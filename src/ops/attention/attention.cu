@@ -51,7 +51,7 @@ struct RowSoftmax {
 
 template <class P, int Rows, int Columns, bool IsFp8>
 __global__ void __launch_bounds__(kPortableAttentionThreads, 2)
-    attend(AnyAttention p, Pieces pieces, int lanes) {
+    attend(AnyAttention p, Pieces pieces, int lanes, int round_alignment) {
   using T = typename P::Element;
   using Stored = std::conditional_t<IsFp8, Float8, T>;
   using Rounds = KeyRounds<P, Rows, Columns, IsFp8>;
@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(kPortableAttentionThreads, 2)
   };
   const auto own_entry = [&](int first) -> Entry {
     const int key = first + thread_index();
-    const KeyPlace place = key < range.end ? find_key(p, tile.sequence, key) : KeyPlace{};
+    const KeyPlace place = range.holds(key) ? find_key(p, tile.sequence, key) : KeyPlace{};
     if (!place) return {};
     return {p.key_cache.at<Stored>(place.block, place.offset, kv_head),
             p.value_cache.at<Stored>(place.block, place.offset, kv_head)};
@@ -110,7 +110,7 @@ __global__ void __launch_bounds__(kPortableAttentionThreads, 2)
   block_barrier();
 
   Floats<Columns> weighted[Rows]{};
-  for (int first = range.begin; first < range.end; first += thread_count()) {
+  for (int first = range.begin & -round_alignment; first < range.end; first += thread_count()) {
     const Entry entry = own_entry(first);
     auto shares = rounds.multiply_keys(staged_queries, entry.key);
     bool exist[kQuadLanes];
@@ -189,7 +189,7 @@ void run(Call& call, const AttentionProblem<Shape>& specific, const LaunchPolicy
         if (policy.rows == 4 && problem.value_size <= 256) kernel = attend<P, 4, 8, kIsFp8>;
       }
       launch(call, kernel, tiles * pieces.launched * problem.kv_heads, policy, problem, pieces,
-             policy.lanes);
+             policy.lanes, policy.invariant ? policy.threads : 1);
     });
   });
   merge_pieces(call, problem, pieces);

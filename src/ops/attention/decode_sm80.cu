@@ -1,5 +1,6 @@
-// Decode on tensor cores. A block takes eight query heads of a KV head and a piece of the context,
-// which streams through shared memory; each of its groups attends to 16 keys of every stage.
+// Decode on tensor cores. A block takes some rows of a KV head, and a piece of the context, which
+// streams through shared memory. A row is one query head of one of the sequence's few tokens. Each
+// of the block's groups attends with a tile of eight rows to 16 keys of every stage.
 //
 // The result is built transposed (V^T P^T): that needs half the registers, and P^T is then already
 // where the scores were.
@@ -14,15 +15,17 @@
 namespace hotops::gpu {
 namespace {
 
-constexpr int kHeads = 8;
+constexpr int kTileRows = kDecodeRows;
 constexpr int kKeys = 16;
 
 struct DecodeGrid {
-  Divisor head_tiles;  // of a KV head
+  Divisor row_blocks;  // of a KV head
   Divisor kv_heads;
   Divisor pieces;
   Divisor block_size;
-  int group;
+  Divisor group;
+  Divisor key_groups;  // lane groups that share a tile of rows
+  int row_tiles;       // of a block
   int stages;
 };
 
@@ -53,7 +56,7 @@ HOTOPS_DEVICE int operand_offset(int index) {
   return tile_offset<D>(lane / 16 * 8 + lane % 8, index % 4 * 2 + lane / 8 % 2) + index / 4 * 64;
 }
 
-// Head g's dot products with keys 2t, 2t + 1, 2t + 8 and 2t + 9. load(k, i) gets the B fragments of
+// Row g's dot products with keys 2t, 2t + 1, 2t + 8 and 2t + 9. load(k, i) gets the B fragments of
 // the keys' i-th 16 columns.
 template <class T, int D, class Load>
 HOTOPS_DEVICE Floats<4> multiply_keys(const uint32_t (&query)[D / 32][4], Load load) {
@@ -212,7 +215,7 @@ class Fp8Tiles {
   }
 
  private:
-  // A power of two brings the head's largest element to the top of float16's range. All that are
+  // A power of two brings the row's largest element to the top of float16's range. All that are
   // at least 2^-31 of it stay exact.
   HOTOPS_DEVICE void convert_query() {
     float peaks[4] = {};
@@ -245,14 +248,17 @@ __global__ void __launch_bounds__(AttentionPolicy::kMaxThreads, D >= 256 ? 1 : 2
   const int lane = lane_index();
   const int g = lane / 4;
   const int t = lane % 4;
-  const Divisor::Parts by_tile = grid.head_tiles.split(blockIdx.x);
-  const Divisor::Parts by_head = grid.kv_heads.split(by_tile.quotient);
+  const Divisor::Parts by_rows = grid.row_blocks.split(blockIdx.x);
+  const Divisor::Parts by_head = grid.kv_heads.split(by_rows.quotient);
   const Divisor::Parts by_piece = grid.pieces.split(by_head.quotient);
   const int sequence = by_piece.quotient;
-  const int first_head = by_head.remainder * grid.group + by_tile.remainder * kHeads;
-  const int heads = lesser(grid.group - by_tile.remainder * kHeads, kHeads);
-  T* queries = shared_memory<T>();                         // [kHeads][D]
-  T* ring = queries + kHeads * D + group_index() * kTile;  // a stage: keys and values a group
+  const int key_groups = grid.key_groups.value();
+  const int row_tile = grid.key_groups.split(group_index()).quotient;
+  const int key_group = group_index() - row_tile * key_groups;
+  const int first_row = (by_rows.remainder * grid.row_tiles + row_tile) * kTileRows;
+  T* queries = shared_memory<T>() + row_tile * kTileRows * D;
+  // A stage has keys and values for each key group.
+  T* ring = shared_memory<T>() + grid.row_tiles * kTileRows * D + key_group * kTile;
 
   // The lower lanes find the rows of the group's keys, and the upper ones those of its values.
   const bool finds_keys = lane < kKeys;
@@ -263,20 +269,27 @@ __global__ void __launch_bounds__(AttentionPolicy::kMaxThreads, D >= 256 ? 1 : 2
   prefetch_ahead(ahead);
   if (!p.settled) await_previous_kernel();
 
-  const int keys = key_count(p, sequence);
-  const KeyRange range = pieces.piece(visible_keys(p, keys - 1, keys), by_piece.remainder);
+  const DecodedSequence own(p, sequence);
+  const int rows = own.queries * grid.group.value();
+  const KeyRange range = pieces.piece(own.context(p), by_piece.remainder);
   const bool idle = range.begin >= range.end;
-  if (pieces.values != nullptr && idle) return await_previous_kernel();
-  const int step_keys = group_count() * kKeys;
-  const int own_first = range.begin + group_index() * kKeys;
+  const bool has_rows = by_rows.remainder * grid.row_tiles * kTileRows < rows;
+  if (!has_rows || (pieces.values != nullptr && idle)) return await_previous_kernel();
+  const int step_keys = key_groups * kKeys;
+  const int own_first = range.begin + key_group * kKeys;
   const auto page_of = [&](int step) {
     return grid.block_size.split(
         lesser(own_first + step * step_keys + lane % kKeys, range.end - 1));
   };
+  // Which of the sequence's queries a row of the tile is, and which head.
+  const auto place_of = [&](int row) {
+    const Divisor::Parts place = grid.group.split(lesser(first_row + row, rows - 1));
+    return Divisor::Parts{place.quotient, by_head.remainder * grid.group.value() + place.remainder};
+  };
 
   // Each step's pages are looked up one step before its copies start.
   int64_t block = idle ? 0 : p.block_tables.integer(sequence, page_of(0).quotient);
-  if (blockIdx.x < ahead.blocks && !idle && block >= 0 && block < p.blocks) {
+  if (blockIdx.x < ahead.blocks && !idle && row_tile == 0 && block >= 0 && block < p.blocks) {
     // Later these rows would queue behind the weights.
     constexpr int kLine = 128 / sizeof(Stored);
     const Stored* row = cache + block * block_stride + page_of(0).remainder * key_stride;
@@ -284,34 +297,37 @@ __global__ void __launch_bounds__(AttentionPolicy::kMaxThreads, D >= 256 ? 1 : 2
     for (int at = 0; at < p.value_size; at += kLine) prefetch_line(row + at);
   }
   await_previous_kernel();
-  const float slope = slope_of(p, first_head + lesser(g, heads - 1));
-  if (group_index() < 2 && !idle) {
-    const int head = 4 * group_index() + lane / 8;
-    copy_four_rows<T, D>(queries, 4 * group_index(),
-                         head < heads ? p.query.at<T>(sequence, first_head + head) : nullptr, p);
+  const float slope = slope_of(p, place_of(g).remainder);
+  const int position = own.keys - own.queries + place_of(g).quotient;
+  const KeyRange visible = visible_keys(p, position, lesser(own.keys, range.end));
+#pragma unroll 1
+  for (int first = 4 * key_group; first < kTileRows && !idle; first += 4 * key_groups) {
+    const auto [query, head] = place_of(first + lane / 8);
+    copy_four_rows<T, D>(queries, first, p.query.at<T>(own.first_token + query, head), p);
   }
   const auto fetch = [&](int step, int stage) {
+    if (row_tile > 0) return;
     const bool live =
         own_first + step * step_keys + lane % kKeys < range.end && block >= 0 && block < p.blocks;
     const Stored* row =
         live ? cache + block * block_stride + page_of(step).remainder * key_stride : nullptr;
     block = p.block_tables.integer(sequence, page_of(step + 1).quotient);
-    Tiles::copy(ring + stage * group_count() * kTile, row, p);
+    Tiles::copy(ring + stage * key_groups * kTile, row, p);
   };
 
   Tiles tiles;
-  Mass mass;                                   // of head g; the sum covers this lane's keys
-  float weighted[kValueColumns / 16][4] = {};  // two columns in each 16, of heads 2t and 2t + 1
+  Mass mass;                                   // of row g; the sum covers this lane's keys
+  float weighted[kValueColumns / 16][4] = {};  // two columns in each 16, of rows 2t and 2t + 1
   const auto use = [&](int step, int stage) {
     if (step == 0) tiles.load_query(queries);
-    const T* tile = ring + stage * group_count() * kTile;
+    const T* tile = ring + stage * key_groups * kTile;
     Floats<4> scores = tiles.products(tile);
     float max = mass.max;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int key = own_first + step * step_keys + i / 2 * 8 + 2 * t + i % 2;
-      const float score = score_of(p, scores[i], slope, keys - 1 - key);
-      scores[i] = key < range.end ? score : -kInfinity;
+      const float score = score_of(p, scores[i], slope, position - key);
+      scores[i] = visible.holds(key) ? score : -kInfinity;
       max = fmaxf(max, scores[i]);
     }
     max = lane_max(max, 4);
@@ -325,57 +341,61 @@ __global__ void __launch_bounds__(AttentionPolicy::kMaxThreads, D >= 256 ? 1 : 2
   };
   run_staged(idle ? 0 : ceil_div(range.end - range.begin, step_keys), grid.stages, fetch, use);
 
-  // Join the groups. Every lane goes on serving head g.
+  // Join each tile's key groups. Every lane goes on serving row g.
   constexpr int kRow = kValueColumns + 4;
-  auto* sums = shared_memory<float>();  // [groups][kHeads][kRow]
-  auto* masses = reinterpret_cast<Mass*>(sums + group_count() * kHeads * kRow);
+  const int first_of_tile = row_tile * key_groups * kTileRows;
+  auto* all_sums = shared_memory<float>();  // [groups][kTileRows][kRow]
+  float* sums = all_sums + first_of_tile * kRow;
+  Mass* masses =
+      reinterpret_cast<Mass*>(all_sums + group_count() * kTileRows * kRow) + first_of_tile;
   mass.sum = lane_sum(mass.sum, 4);
-  if (t == 0) masses[group_index() * kHeads + g] = mass;
+  if (t == 0) masses[key_group * kTileRows + g] = mass;
 #pragma unroll
   for (int i = 0; i < kValueColumns / 4; ++i) {
     const int column = i / 4 * 16 + Tiles::column(g, i / 2 % 2);
-    sums[(group_index() * kHeads + 2 * t + i % 2) * kRow + column] = weighted[i / 4][i % 4];
+    sums[(key_group * kTileRows + 2 * t + i % 2) * kRow + column] = weighted[i / 4][i % 4];
   }
   block_barrier();
-  if (g >= heads) return;
+  if (first_row + g >= rows) return;
 
   constexpr int kMaxGroups = AttentionPolicy::kMaxThreads / kGroupLanes;
   float shares[kMaxGroups];
   mass = {};
 #pragma unroll
   for (int group = 0; group < kMaxGroups; ++group) {
-    shares[group] = group < group_count() ? masses[group * kHeads + g].max : -kInfinity;
+    shares[group] = group < key_groups ? masses[group * kTileRows + g].max : -kInfinity;
     mass.max = fmaxf(mass.max, shares[group]);
   }
 #pragma unroll
   for (int group = 0; group < kMaxGroups; ++group) {
     shares[group] = fast_exp2(shares[group] - finite_or_zero(mass.max));
-    if (group < group_count()) mass.sum += shares[group] * masses[group * kHeads + g].sum;
+    if (group < key_groups) mass.sum += shares[group] * masses[group * kTileRows + g].sum;
     shares[group] *= 1 / Tiles::kWeightUnit;
   }
+  const auto [query, head] = place_of(g);
 #pragma unroll 1
-  for (int column = 16 * group_index() + 4 * t; column < p.value_size;
-       column += 16 * group_count()) {
+  for (int column = 16 * key_group + 4 * t; column < p.value_size; column += 16 * key_groups) {
     Floats<4> total{};
 #pragma unroll
     for (int group = 0; group < kMaxGroups; ++group) {
-      const float* from = sums + (group * kHeads + g) * kRow + column;
-      const auto part = (group < group_count() ? Pack<float>::load(from) : Pack<float>{}).values();
+      const float* from = sums + (group * kTileRows + g) * kRow + column;
+      const auto part = (group < key_groups ? Pack<float>::load(from) : Pack<float>{}).values();
 #pragma unroll
       for (int i = 0; i < 4; ++i) total[i] += shares[group] * part[i];
     }
-    pieces.store<T>(p, sequence, first_head + g, by_piece.remainder, column, total, mass);
+    pieces.store<T>(p, own.first_token + query, head, by_piece.remainder, column, total, mass);
   }
 }
 
 void run(Call& call, const DecodeProblem& specific, const AttentionPolicy& policy) {
   const AnyAttention problem = any_attention(specific);
   const Pieces pieces = plan_pieces(call, problem, policy);
-  const int head_tiles = ceil_div(problem.group(), kHeads);
-  const DecodeGrid grid{Divisor(head_tiles),      Divisor(problem.kv_heads),
+  const int row_blocks = ceil_div(problem.max_queries * problem.group(), policy.rows);
+  const DecodeGrid grid{Divisor(row_blocks),      Divisor(problem.kv_heads),
                         Divisor(pieces.launched), Divisor(problem.block_size),
-                        problem.group(),          policy.stages};
-  const int64_t blocks = problem.sequences * pieces.launched * problem.kv_heads * head_tiles;
+                        Divisor(problem.group()), Divisor(policy.piece_keys / kKeys),
+                        policy.rows / kTileRows,  policy.stages};
+  const int64_t blocks = problem.sequences * pieces.launched * problem.kv_heads * row_blocks;
   with_half_type(problem.dtype, [&](auto element) {
     using T = decltype(element);
     if (suits_wide_decode(problem)) {

@@ -7,6 +7,7 @@
 
 namespace hotops {
 
+// On the CPU, only a prefill has cu_seqlens, and it always does.
 // Lengths and positions fit in an int. The last axis of query, out, gate and the caches is dense.
 struct AttentionArguments {
   View<2> out, query, gate;        // [T, q_heads]; gate is optional
@@ -17,22 +18,21 @@ struct AttentionArguments {
   int table_keys = 0;  // what a row of the table has room for
   View<1> seq_lens;
   View<1> cu_seqlens;  // if absent, token s is sequence s's only query
-  int max_queries = 1;
-  int max_keys = 0;  // of any sequence, if the caller says
-  float scale = 1;   // an FP8 cache's key scale included
+  int max_keys = 0;    // of any sequence, if the caller says
+  float scale = 1;     // an FP8 cache's key scale included
   float value_scale = 1;
   float softcap = 0;
   int window_left = -1;         // negative: unlimited
   int window_right = -1;        // the same; 0 if causal
   View<1> alibi_slopes, sinks;  // optional; any floating dtype
-  bool settled = false;         // seq_lens and block_tables may be read before the wait
+  bool settled = false;         // the lengths and block_tables may be read before the wait
 };
 
 template <class Shape>
 struct AttentionProblem : Shape, AttentionArguments {};
 
-using DecodeProblem = AttentionProblem<DecodeShape>;    // never has cu_seqlens
-using PrefillProblem = AttentionProblem<PrefillShape>;  // always has
+using DecodeProblem = AttentionProblem<DecodeShape>;
+using PrefillProblem = AttentionProblem<PrefillShape>;
 using BlasAttentionProblem = AttentionProblem<BlasAttentionShape>;
 
 extern Kernel<DecodeProblem, AttentionPolicy> decode_attention_kernel;

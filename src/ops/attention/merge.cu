@@ -11,6 +11,7 @@ constexpr int kBatch = 4;  // pieces in flight a lane
 struct MergeGrid {
   Divisor row_blocks;
   Divisor heads;
+  Divisor queries;  // the most of a sequence
 };
 
 template <class T, int Lanes>
@@ -19,16 +20,18 @@ __global__ void __launch_bounds__(kThreads) merge(AnyAttention p, Pieces pieces,
   const Divisor::Parts block = grid.row_blocks.split(blockIdx.x);
   const Divisor::Parts row = grid.heads.split(block.quotient);
   const int column = (block.remainder * (kThreads / Lanes) + thread_index() / Lanes) * 4;
-  const int64_t first_piece = int64_t{block.quotient} * pieces.launched;
+  const Divisor::Parts query = grid.queries.split(row.quotient);
   const bool inside = column < p.value_size;
   const bool stores = inside && lane == 0;
   // Both are older than the kernel that made the pieces.
-  const int keys = key_count(p, row.quotient);
-  const Floats<4> gates =
-      stores ? load_gates<T>(p, row.quotient, row.remainder, column) : Floats<4>{};
+  const DecodedSequence sequence(p, query.quotient);
+  if (query.remainder >= sequence.queries) return await_previous_kernel();
+  const int64_t token = sequence.first_token + query.remainder;
+  const Floats<4> gates = stores ? load_gates<T>(p, token, row.remainder, column) : Floats<4>{};
+  const int64_t first_piece = (token * p.query_heads + row.remainder) * pieces.launched;
   await_previous_kernel();
   const auto exists = [&](int index) {
-    const KeyRange range = pieces.piece(visible_keys(p, keys - 1, keys), index);
+    const KeyRange range = pieces.piece(sequence.context(p), index);
     return inside && range.begin < range.end;
   };
 
@@ -68,7 +71,7 @@ __global__ void __launch_bounds__(kThreads) merge(AnyAttention p, Pieces pieces,
   mass.sum = lane_sum(mass.sum, Lanes);
 #pragma unroll
   for (int j = 0; j < 4; ++j) weighted[j] = lane_sum(weighted[j], Lanes);
-  if (stores) store_result<T>(p, row.quotient, row.remainder, column, weighted, mass, gates);
+  if (stores) store_result<T>(p, token, row.remainder, column, weighted, mass, gates);
 }
 
 }  // namespace
@@ -90,12 +93,13 @@ void merge_pieces(Call& call, const AnyAttention& problem, const Pieces& pieces)
   const int splits = pieces.most.value();
   const int lanes = splits <= kBatch ? 1 : splits <= 4 * kBatch ? 4 : 16;
   const int row_blocks = ceil_div(pieces.columns / 4, kThreads / lanes);
-  const MergeGrid grid{Divisor(row_blocks), Divisor(problem.query_heads)};
+  const MergeGrid grid{Divisor(row_blocks), Divisor(problem.query_heads),
+                       Divisor(problem.max_queries)};
+  const int64_t rows = problem.sequences * problem.max_queries * problem.query_heads;
   with_float_type(problem.dtype, [&](auto element) {
     with_constant<1, 4, 16>(lanes, [&](auto constant) {
-      launch(call, merge<decltype(element), decltype(constant)::value>,
-             problem.tokens * problem.query_heads * row_blocks, block_of(kThreads), problem, pieces,
-             grid);
+      launch(call, merge<decltype(element), decltype(constant)::value>, rows * row_blocks,
+             block_of(kThreads), problem, pieces, grid);
     });
   });
 }

@@ -6,6 +6,24 @@
 
 namespace hotops::gpu {
 
+// A sequence of a decode. Its queries are few, and share the pieces of its context.
+struct DecodedSequence {
+  int64_t first_token;
+  int queries;
+  int keys;
+
+  HOTOPS_DEVICE DecodedSequence(const AnyAttention& p, int sequence)
+      : first_token(first_query(p, sequence)),
+        queries(
+            static_cast<int>(lesser(first_query(p, sequence + 1) - first_token, p.max_queries))),
+        keys(key_count(p, sequence)) {}
+
+  // What any of the queries sees.
+  HOTOPS_DEVICE KeyRange context(const AnyAttention& p) const {
+    return {visible_keys(p, keys - queries, keys).begin, keys};
+  }
+};
+
 struct Pieces {
   Divisor most;  // the policy's splits
   int unit = 1;  // keys; a piece is a multiple of this power of two

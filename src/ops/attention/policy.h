@@ -52,6 +52,9 @@ HOTOPS_INLINE int staged_query_columns(int head_size) {
   return round_up(head_size, kQueryColumnUnit);
 }
 
+// The tensor-core decode kernel gives each lane group this many rows.
+constexpr int kDecodeRows = 8;
+
 // The portable kernel in one pass, which serves every shape. It takes 8 rows unless `few_rows`.
 AttentionPolicy portable_attention(const Hardware& hardware, const AttentionShape& shape,
                                    bool few_rows = false);

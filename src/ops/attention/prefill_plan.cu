@@ -19,6 +19,7 @@ struct Cuts {
   int places;  // at least as many as there are uncut tiles
   int most_pieces;
   int fewest_piece_keys;
+  int alignment;  // of a tile's first key
 };
 
 struct Tally {
@@ -60,7 +61,7 @@ HOTOPS_DEVICE Tile tile_at(const AnyAttention& p, const Cuts& cuts, int place) {
   const int anchor = length - queries;
   const KeyRange first = visible_keys(p, anchor + row / group, length);
   const KeyRange last = visible_keys(p, anchor + (row + rows - 1) / group, length);
-  const int begin = first.begin / kKeyAlignment * kKeyAlignment;
+  const int begin = first.begin / cuts.alignment * cuts.alignment;
   return {
       sequence,
       token + row / group,
@@ -193,9 +194,12 @@ __global__ void __launch_bounds__(kMergeThreads) merge_rows(AnyAttention p, Plan
 Plan plan_tiles(Call& call, const AnyAttention& problem, const AttentionPolicy& policy) {
   const int64_t rows = problem.tokens * problem.group();
   const int64_t piece_keys = policy.fewest_piece_keys;
-  const Cuts cuts{policy.rows, policy.piece_keys,
-                  static_cast<int>(rows / policy.rows + problem.sequences), policy.splits,
-                  static_cast<int>(piece_keys)};
+  const Cuts cuts{policy.rows,
+                  policy.piece_keys,
+                  static_cast<int>(rows / policy.rows + problem.sequences),
+                  policy.splits,
+                  static_cast<int>(piece_keys),
+                  policy.invariant ? policy.piece_keys : kKeyAlignment};
   const int64_t most_pieces = lesser(problem.table_keys / piece_keys, policy.splits);
 
   Plan plan{};

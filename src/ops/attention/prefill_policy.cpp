@@ -54,13 +54,25 @@ AttentionPolicy sm90_attention(const Hardware& hardware, const PrefillShape& sha
   return tiled(hardware, shape, launch, tile.rows(), tile.keys);
 }
 
+// A row's sums follow the kernel and its steps, so only the first policy that has room will do.
+// It takes a context whole, in steps that begin at multiples of their length.
+void make_first_invariant(std::vector<AttentionPolicy>& policies, const Hardware& hardware) {
+  for (AttentionPolicy& policy : policies) {
+    if (!has_room_for(policy, hardware)) continue;
+    policy.invariant = true;
+    policy.splits = 1;
+    return;
+  }
+}
+
 }  // namespace
 
 std::vector<AttentionPolicy> candidates(const Hardware& hardware, const PrefillShape& shape) {
   std::vector<AttentionPolicy> policies;
   if (suits_tensor_cores(shape) && suits_plan(shape)) {
     // TMA hands the tensor cores the bytes as they are, and queries are not rounded to FP8.
-    if (suits_boxes(shape) && !shape.fp8_cache) policies.push_back(sm90_attention(hardware, shape));
+    if ((suits_boxes(shape) || hardware.batch_invariant) && !shape.fp8_cache)
+      policies.push_back(sm90_attention(hardware, shape));
     const auto add = [&](int threads, int keys) {
       policies.push_back(sm80_attention(hardware, shape, threads, keys));
     };
@@ -74,6 +86,7 @@ std::vector<AttentionPolicy> candidates(const Hardware& hardware, const PrefillS
     if (columns == 256) add(64, Sm80Attention::kFewKeys);
   }
   policies.push_back(portable_attention(hardware, shape));
+  if (hardware.batch_invariant) make_first_invariant(policies, hardware);
   return policies;
 }
 

@@ -15,7 +15,8 @@ struct AttentionShape {
   int kv_heads = 0;
   int head_size = 0;
   int block_size = 0;
-  int most_keys = 0;  // that a query can see, going by the table's width and the window
+  int most_keys = 0;    // that a query can see, going by the table's width and the window
+  int max_queries = 1;  // of any sequence
   bool aligned = false;
   bool fp8_cache = false;
   bool values_are_keys = false;  // both caches are one tensor

@@ -12,6 +12,11 @@ constexpr int kMaxTaps = 8;
 constexpr int kMaxDeltaHeadSize = 256;
 constexpr int kMaxDraftColumns = 64;
 
+// A few lanes share a row of the recurrent state, and each holds this many of its columns.
+constexpr int kHeldColumns = 16;
+
+constexpr int row_lanes(int pack, int key_size) { return pack > 1 && key_size <= 128 ? 8 : 16; }
+
 struct ConvShape {
   DType dtype = DType::float32;
   int64_t tokens = 0;
@@ -46,6 +51,7 @@ inline std::vector<ConvPolicy> candidates(const Hardware& hardware, const ConvSh
     policy.threads = ConvPolicy::kThreads;
     policy.registers = 128;
     policy.why = "a sliding window in registers";
+    policy.invariant = true;
     policy.pack = pack;
     policy.tokens = tokens;
     policies.push_back(policy);
@@ -121,6 +127,7 @@ inline std::vector<DeltaStepPolicy> candidates(const Hardware& hardware,
     policy.shared_bytes = tile * round_up(floats, 4) * 4;
     policy.tile = tile;
     policy.why = why;
+    policy.invariant = true;
     policy.pack = pack_length(hardware, DType::float32, shape.aligned_state);
     policy.cluster = cluster;
     policy.early_rows = early_rows;

@@ -20,16 +20,13 @@ struct TokenRule {
   static constexpr int kThreads = 128;
   static constexpr int kResidentBlocks = 4;
   static constexpr int kHeldRows = 2;  // by a thread
-  static constexpr int kHeldColumns = 16;
+  static constexpr int kScalars = 8;   // floats, of a staged token
 
   int lanes;  // a row
 
-  explicit TokenRule(int key_size)
-      : lanes(static_cast<int>(next_power_of_two(ceil_div(key_size, kHeldColumns)))) {}
-
-  HOTOPS_INLINE int width() const { return lanes * kHeldColumns; }
-  HOTOPS_INLINE int rows() const { return kThreads / lanes * kHeldRows; }
-  int shared_bytes(int tokens) const { return tokens * (2 * width() + rows() + 3) * 4; }
+  constexpr int width() const { return lanes * kHeldColumns; }
+  constexpr int rows() const { return kThreads / lanes * kHeldRows; }
+  constexpr int token_floats() const { return 2 * width() + rows() + kScalars; }
 };
 
 // The sizes of the kernels that take the rule in chunks; chunk.h explains them.
@@ -66,6 +63,7 @@ struct HopperScan {
 struct DeltaRulePolicy : Policy {
   int chunk = 0;  // tokens at a time
   int rows = 0;   // of a state, in a block
+  int pack = 4;   // token by token: the neighbouring columns that a lane holds
 
   std::string describe() const { return fields("chunk", chunk, "rows", rows); }
 };
@@ -73,17 +71,27 @@ struct DeltaRulePolicy : Policy {
 inline std::vector<DeltaRulePolicy> candidates(const Hardware& hardware,
                                                const DeltaRuleShape& shape) {
   std::vector<DeltaRulePolicy> by_token;
-  const TokenRule rule(shape.key_size);
-  for (const int chunk : {16, 8}) {
+  // The bits are those of the decode step if the lanes hold the same columns.
+  const int step_pack = pack_length(hardware, DType::float32, shape.aligned_state);
+  const int pack = hardware.batch_invariant ? step_pack : 4;
+  const TokenRule rule{row_lanes(pack, shape.key_size)};
+  const auto add_by_token = [&](int chunk, int teams) {
     DeltaRulePolicy policy;
-    policy.threads = TokenRule::kThreads;
+    policy.threads = teams * TokenRule::kThreads;
     policy.registers = 128;
-    policy.shared_bytes = rule.shared_bytes(chunk);
+    policy.shared_bytes = teams * chunk * rule.token_floats() * 4;
     policy.why = "token by token, with the state in registers";
+    policy.invariant = pack == step_pack;
     policy.chunk = chunk;
     policy.rows = rule.rows();
+    policy.pack = pack;
     by_token.push_back(policy);
-  }
+  };
+  // With no other blocks to hide the wait for a chunk, a second team of threads stages the next.
+  const int64_t blocks =
+      shape.sequence_count * shape.value_heads * ceil_div(shape.value_size, rule.rows());
+  if (blocks <= 2 * hardware.sms && shape.tokens > 16 * shape.sequence_count) add_by_token(16, 2);
+  for (const int chunk : {16, 8}) add_by_token(chunk, 1);
   if (shape.dtype == DType::float32 || !shape.aligned) return by_token;
 
   std::vector<DeltaRulePolicy> by_chunk;

@@ -1,13 +1,10 @@
 // How the step kernel takes a block's rows of the recurrent state through one token.
 //
-// A row is one column of v of one of the block's heads. With S the old state, the output is
-// decay * S q + delta * (k . q), so one pass over S does it.
+// A row is one column of v of one of the block's heads.
 #pragma once
 
 #include "gpu/divisor.h"
-#include "gpu/pack.h"
-#include "gpu/reduce.h"
-#include "ops/delta_net/kernels.h"
+#include "ops/delta_net/recurrence.h"
 
 namespace hotops::gpu {
 
@@ -42,26 +39,32 @@ struct StagedToken {
         beta(decay + grid.heads) {}
 };
 
-// A round of rows in registers: `Lanes` lanes share each of `Rows`.
-template <class P, int Lanes, int Rows>
+// A round of rows in registers: each lane has its columns of `Rows`.
+template <class Columns, int Rows>
 class StateRows {
+  using P = typename Columns::Packed;
+  using Values = typename P::Values;
+  static constexpr int kLanes = Columns::kLanes;
+
  public:
+  static constexpr int kRows = Rows;
+
   HOTOPS_DEVICE StateRows(const DeltaStepProblem& p, const StepGrid& grid, int first_head)
       : p_(p), grid_(grid), first_head_(first_head) {}
 
   // Whether this lane's group has any row in the round.
   HOTOPS_DEVICE bool is_busy(int first) const {
-    return exists(first + group_index() * (kGroupLanes / Lanes * Rows));
+    return exists(first + group_index() * (kGroupLanes / kLanes * Rows));
   }
 
-  HOTOPS_DEVICE static int round_rows() { return Rows * (thread_count() / Lanes); }
+  HOTOPS_DEVICE static int round_rows() { return Rows * (thread_count() / kLanes); }
 
   HOTOPS_DEVICE void prefetch_row(int64_t slot, int row) const {
     if (P::kLength > 1) prefetch(address(slot, row), p_.key_size * 4);
   }
 
   HOTOPS_DEVICE void prefetch_round(int64_t slot, int first) const {
-    const int column = thread_index() % Lanes * grid_.hint_floats;
+    const int column = thread_index() % kLanes * grid_.hint_floats;
     const bool hints = P::kLength > 1 && grid_.hint_floats > 0 && column < p_.key_size;
 #pragma unroll 1
     for (int r = 0; hints && r < Rows && exists(row_of(first, r)); ++r) {
@@ -72,73 +75,45 @@ class StateRows {
   }
 
   HOTOPS_DEVICE void load(int64_t slot, int first, bool resumes) {
-    for_each_pack(slot, first, [&](P& held, const float* at, bool is_inside) {
-      held = resumes && is_inside ? P::load(at) : P{};
+    for_each_pack(slot, first, [&](Values& held, const float* at, bool is_inside) {
+      held = (resumes && is_inside ? P::load(at) : P{}).values();
     });
   }
 
   HOTOPS_DEVICE void store(int64_t slot, int first) {
-    for_each_pack(slot, first, [](const P& held, float* at, bool is_inside) {
-      if (is_inside) held.store(at);
+    for_each_pack(slot, first, [](const Values& held, float* at, bool is_inside) {
+      if (is_inside) P::round(held).store(at);
     });
+  }
+
+  HOTOPS_DEVICE KeyScalars scalars_of(const StagedToken& token) const {
+    return key_scalars(Columns::load(token.q), Columns::load(token.k), p_.scale);
   }
 
   // Also stages the rows' outputs.
   template <class T>
-  HOTOPS_DEVICE void update(int first, const StagedToken& token) {
-    // The L2 norms of q and k are applied as scalars.
-    float qq = 0, kk = 0, qk = 0, sq[Rows] = {}, sk[Rows] = {};
-#pragma unroll
-    for (int i = 0; i < kPacks; ++i) {
-      const auto q = own_pack(token.q, i);
-      const auto k = own_pack(token.k, i);
-      qq = dot(q, q, qq);
-      kk = dot(k, k, kk);
-      qk = dot(q, k, qk);
-#pragma unroll
-      for (int r = 0; r < Rows; ++r) {
-        sq[r] = dot(held_[r][i].values(), q, sq[r]);
-        sk[r] = dot(held_[r][i].values(), k, sk[r]);
-      }
-    }
-    const float q_scale = p_.scale * rsqrtf(lane_sum(qq, Lanes) + kL2NormEps);
-    const float k_scale = rsqrtf(lane_sum(kk, Lanes) + kL2NormEps);
-    qk = lane_sum(qk, Lanes);
-
-    float decay[Rows], delta[Rows];
+  HOTOPS_DEVICE void update(int first, const StagedToken& token, const KeyScalars& scalars) {
+    RowInput inputs[Rows];
 #pragma unroll
     for (int r = 0; r < Rows; ++r) {
       const int row = exists(row_of(first, r)) ? row_of(first, r) : 0;
       const int head = grid_.value_size.split(row).quotient;
-      decay[r] = token.decay[head];
-      const float recalled = decay[r] * k_scale * lane_sum(sk[r], Lanes);
-      delta[r] = token.beta[head] * (token.v[row] - recalled) * k_scale;
-      const float o = q_scale * (decay[r] * lane_sum(sq[r], Lanes) + delta[r] * qk);
-      if (first_column() == 0 && row == row_of(first, r)) token.o[row] = rounded<T>(o);
+      inputs[r] = {token.decay[head], token.beta[head], token.v[row]};
     }
+    const Floats<Rows> outputs = advance_rows(held_, token.q, token.k, scalars, inputs);
 #pragma unroll
-    for (int i = 0; i < kPacks; ++i) {
-      const auto k = own_pack(token.k, i);
-#pragma unroll
-      for (int r = 0; r < Rows; ++r) {
-        auto values = held_[r][i].values();
-#pragma unroll
-        for (int j = 0; j < P::kLength; ++j) values[j] = decay[r] * values[j] + delta[r] * k[j];
-        held_[r][i] = P::round(values);
-      }
+    for (int r = 0; r < Rows; ++r) {
+      if (first_column() == 0 && exists(row_of(first, r)))
+        token.o[row_of(first, r)] = rounded<T>(outputs[r]);
     }
   }
 
  private:
-  static constexpr int kPacks = 16 / P::kLength;
-  static constexpr int kStep = Lanes * P::kLength;
+  static constexpr int kStep = kLanes * P::kLength;
 
-  HOTOPS_DEVICE static int first_column() { return thread_index() % Lanes * P::kLength; }
+  HOTOPS_DEVICE static int first_column() { return Columns::column(0); }
   HOTOPS_DEVICE static int row_of(int first, int r) {
-    return first + thread_index() / Lanes * Rows + r;
-  }
-  HOTOPS_DEVICE static auto own_pack(const float* row, int i) {
-    return P::load(row + first_column() + i * kStep).values();
+    return first + thread_index() / kLanes * Rows + r;
   }
   HOTOPS_DEVICE bool exists(int row) const { return row < grid_.heads * grid_.value_size.value(); }
   HOTOPS_DEVICE float* address(int64_t slot, int row) const {
@@ -154,15 +129,15 @@ class StateRows {
       const int width = exists(row_of(first, r)) ? p_.key_size - first_column() : 0;
       float* own = address(slot, row_of(first, r)) + first_column() * column_stride;
 #pragma unroll
-      for (int i = 0; i < kPacks; ++i)
-        body(held_[r][i], own + i * kStep * column_stride, i * kStep < width);
+      for (int i = 0; i < Columns::kPacks; ++i)
+        body(held_[r].packs[i], own + i * kStep * column_stride, i * kStep < width);
     }
   }
 
   const DeltaStepProblem& p_;
   const StepGrid& grid_;
   int first_head_;
-  P held_[Rows][kPacks];
+  Columns held_[Rows];
 };
 
 }  // namespace hotops::gpu

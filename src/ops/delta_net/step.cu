@@ -174,8 +174,10 @@ __global__ void __launch_bounds__(Drafts ? DeltaStepPolicy::kMaxDraftThreads
 #pragma unroll 1
   for (int done = 0; done < length; done += Tile) {
     const int tokens = Tile == 1 ? 1 : static_cast<int>(lesser(length - done, Tile));
-    state.load(origin.slot, 0, resumes);
-    state.prefetch_round(origin.slot, Rows::round_rows());
+    // Where many blocks hide each other's waits, the convolution needs the registers more.
+    constexpr bool kLoadsEarly = Rows::kRows > 1;
+    if (kLoadsEarly) state.load(origin.slot, 0, resumes);
+    state.prefetch_round(origin.slot, kLoadsEarly ? Rows::round_rows() : 0);
 
     // The window of q and k moves on only when every block of the cluster has read it.
     Window<T, Tile> window;
@@ -202,16 +204,18 @@ __global__ void __launch_bounds__(Drafts ? DeltaStepPolicy::kMaxDraftThreads
     const auto slot_after = [&](int t) {
       return Drafts ? p.sequences.draft_slots.integer(sequence, done + t) : origin.slot;
     };
+    const KeyScalars of_lone_token = Tile == 1 ? state.scalars_of({grid, 0}) : KeyScalars{};
 #pragma unroll 1
     for (int first = 0; state.is_busy(first); first += Rows::round_rows()) {
-      if (first > 0) {
+      if (first > 0 || !kLoadsEarly) {
         state.load(origin.slot, first, resumes);
         state.prefetch_round(origin.slot, first + Rows::round_rows());
       }
 #pragma unroll 1
       for (int t = 0; t < tokens; ++t) {
         const int64_t slot = slot_after(t);
-        state.template update<T>(first, StagedToken(grid, t));
+        const StagedToken token(grid, t);
+        state.template update<T>(first, token, Tile == 1 ? of_lone_token : state.scalars_of(token));
         state.store(slot, first);
       }
     }
@@ -225,17 +229,17 @@ __global__ void __launch_bounds__(Drafts ? DeltaStepPolicy::kMaxDraftThreads
   }
 }
 
-template <class T, class P, int Lanes>
+template <class T, class Columns>
 auto* kernel_for(const DeltaStepProblem& problem, const DeltaStepPolicy& policy) {
-  using OneRow = StateRows<P, Lanes, 1>;
-  using TwoRows = StateRows<P, Lanes, 2>;
+  using OneRow = StateRows<Columns, 1>;
+  using TwoRows = StateRows<Columns, 2>;
   if (problem.sequences.accepted) {
     return policy.tile == 1 ? delta_step<T, TwoRows, 1, true>
                             : delta_step<T, TwoRows, DeltaStepPolicy::kDraftTile, true>;
   }
   // With two rows a lane, a block of a cluster holds its whole head before the kernel before ends.
   // Many sequences would crowd L2 so: batch 64 took 104 us on an H200.
-  if constexpr (Lanes == 8) {
+  if constexpr (Columns::kLanes == 8) {
     if (policy.cluster > 1) return delta_step<T, TwoRows, 1, false>;
   }
   return delta_step<T, OneRow, 1, false>;
@@ -255,11 +259,11 @@ void run(Call& call, const DeltaStepProblem& problem, const DeltaStepPolicy& pol
                       policy.early_rows,
                       policy.hint_floats};
   with_float_type(problem.dtype, [&](auto element) {
-    using T = decltype(element);
-    auto* kernel = policy.pack == 1          ? kernel_for<T, Pack<float, 1>, 16>(problem, policy)
-                   : problem.key_size <= 128 ? kernel_for<T, Pack<float>, 8>(problem, policy)
-                                             : kernel_for<T, Pack<float>, 16>(problem, policy);
-    launch_clusters(call, kernel, blocks, policy.cluster, policy, problem, grid);
+    with_key_columns(policy.pack, problem.key_size, [&](auto* columns) {
+      using Columns = std::remove_pointer_t<decltype(columns)>;
+      launch_clusters(call, kernel_for<decltype(element), Columns>(problem, policy), blocks,
+                      policy.cluster, policy, problem, grid);
+    });
   });
 }
 

@@ -56,6 +56,7 @@ extern Kernel<LinearProblem, ProductPolicy> linear_kernel;
 
 // fused_linear for matrices that are checked already.
 void run_linear(Call& call, const Tensor& out, const Tensor& x, const std::vector<Tensor>& weights,
-                const std::vector<Tensor>& biases = {}, const LinearFusions& fusions = {});
+                const std::vector<Tensor>& biases = {}, const LinearFusions& fusions = {},
+                bool unsplit = false);
 
 }  // namespace hotops

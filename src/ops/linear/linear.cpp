@@ -117,7 +117,8 @@ bool share_a_kernel(const Call& call, int64_t rows, const Tensor& first, const T
   if (first.format.int8_activations != second.format.int8_activations) return false;
   if (!call.on_gpu() || (!is_packed(first) && !is_packed(second)))
     return first.dtype == second.dtype;
-  const bool may_mix = call.hardware().tier > GpuTier::portable && rows == 1;
+  const bool may_mix =
+      call.hardware().tier > GpuTier::portable && rows == 1 && !call.hardware().batch_invariant;
   return first.size(0) % kSlabRows == 0 && (first.dtype == second.dtype || may_mix);
 }
 
@@ -219,7 +220,7 @@ void check_and_run(Call call, const Tensor& out, const Tensor& x,
 }  // namespace
 
 void run_linear(Call& call, const Tensor& out, const Tensor& x, const std::vector<Tensor>& weights,
-                const std::vector<Tensor>& biases, const LinearFusions& fusions) {
+                const std::vector<Tensor>& biases, const LinearFusions& fusions, bool unsplit) {
   const bool normed = fusions.norm.weight && x.elements() > 0;
   if (std::any_of(weights.begin(), weights.end(), is_packed)) {
     if (out.elements() > 0) return run_with_packed(call, out, x, weights, biases, fusions);
@@ -235,6 +236,7 @@ void run_linear(Call& call, const Tensor& out, const Tensor& x, const std::vecto
   problem.gated = fusions.activation != Activation::none;
   problem.mappable = is_mappable(x, weights, problem.gated);
   problem.parts = static_cast<uint8_t>(weights.size());
+  problem.unsplit = unsplit;
   problem.aligned = in_whole_packs(x, fusions.norm.weight, fusions.norm_out);
   for (size_t i = 0; i < weights.size(); ++i) {
     problem.weights.parts[i] = {weights[i].data, biases.empty() ? nullptr : biases[i].data,

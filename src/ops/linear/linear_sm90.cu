@@ -205,9 +205,9 @@ struct Quad {
     }
   }
 
-  HOTOPS_DEVICE void add_to(Floats<4>& x) const {
+  HOTOPS_DEVICE Floats<4> values() const {
     const Floats<2> low = floats_of_word<T>(words.x), high = floats_of_word<T>(words.y);
-    x = {{x[0] + low[0], x[1] + low[1], x[2] + high[0], x[3] + high[1]}};
+    return {{low[0], low[1], high[0], high[1]}};
   }
 };
 
@@ -292,13 +292,14 @@ class Finisher {
     for (int token = token_; token < end_; token += stride_, out += stride_ * p.out.stride[0]) {
       Floats<4> totals[2];
       add_up(sums + token * pitch + column_, totals);
-      if (p.biased) {
-        biases_[0].add_to(totals[0]);
-        biases_[1].add_to(totals[1]);
+      // In the order of the other tiers.
+#pragma unroll
+      for (int half = 0; half < 2 && (p.biased || p.residual); ++half) {
+        const Floats<4> bias = biases_[half].values(), rest = residuals_[half].values();
+#pragma unroll
+        for (int i = 0; i < 4; ++i) totals[half][i] += bias[i] + rest[i];
       }
       if (p.residual) {
-        residuals_[0].add_to(totals[0]);
-        residuals_[1].add_to(totals[1]);
         residual += stride_ * p.residual.stride[0];
         if (token + stride_ < end_) load_residuals<Whole>(residual);
       }

@@ -32,6 +32,7 @@ bool has_matrix_unit() {
 
 std::vector<Method<LinearMethod>> candidates(const Hardware& hardware,
                                              const LinearMethodShape& shape) {
+  if (hardware.batch_invariant) return {kKernel};
   const bool tensor_cores = has_tensor_cores(hardware, shape.dtype, shape.aligned);
   const int most_fused_rows = tensor_cores ? 1 : kScalarTokens;
   const int most_streamed_rows = tensor_cores ? 64 : 8;

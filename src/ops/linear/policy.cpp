@@ -1,7 +1,6 @@
 #include "ops/linear/policy.h"
 
 #include <algorithm>
-#include <array>
 
 #include "ops/linear/sm90_policy.h"
 
@@ -32,7 +31,9 @@ void add_scalar(std::vector<ProductPolicy>& policies, const Hardware& hardware,
     const int64_t wave = int64_t{hardware.sms} * resident_blocks(policy, hardware);
     const int64_t slices = ceil_div(shape.depth, kGroupLanes * pack * packs);
     policy.packs = packs;
-    policy.depth_groups = depth_split(slices, shape.pairs(), wave * groups, groups);
+    policy.invariant = hardware.batch_invariant;
+    if (!policy.invariant)
+      policy.depth_groups = depth_split(slices, shape.pairs(), wave * groups, groups);
     const int64_t tiles = ceil_div(shape.pairs(), policy.tile_pairs());
     policy.blocks = loops && tiles > wave ? ceil_div(tiles, ceil_div(tiles, wave)) : 0;
     policy.prefetch_kib = prefetch;
@@ -64,39 +65,55 @@ void add_scalar(std::vector<ProductPolicy>& policies, const Hardware& hardware,
 }
 
 // The best tile is the one that has the busiest SM load least. Every block reads its tokens afresh,
-// but from L2, at about a quarter of the cost of weights.
+// but from L2, at about a quarter of the cost of weights. Tiles with as many depth groups add
+// up in one order, so `only_groups` makes the policies invariant.
 void add_tensor_core(std::vector<ProductPolicy>& policies, const Hardware& hardware,
-                     const LinearShape& shape) {
+                     const LinearShape& shape, int only_groups = 0) {
   const auto blocks_per_sm = [&](const StreamShape& tile) {
     return ceil_div(
         ceil_div(shape.weight_rows, tile.weight_rows) * ceil_div(shape.rows, tile.tokens),
         hardware.sms);
   };
-  std::array<std::pair<int64_t, int>, kStreamTileCount> loads;
+  std::vector<std::pair<int64_t, int>> loads;
   for (int index = 0; index < kStreamTileCount; ++index) {
     const StreamShape& tile = kStreamTiles[index];
+    if (only_groups > 0 && tile.depth_groups != only_groups) continue;
     // A block that is alone on its SM leaves it idle until the next has begun.
     const bool gaps = blocks_per_sm(tile) > 1 &&
                       resident_blocks(stream_policy(index, 3, shape.depth, ""), hardware) == 1;
-    loads[index] = {blocks_per_sm(tile) * (tile.weight_rows + tile.tokens / 4 + (gaps ? 16 : 0)),
-                    index};
+    loads.emplace_back(blocks_per_sm(tile) * (tile.weight_rows + tile.tokens / 4 + (gaps ? 16 : 0)),
+                       index);
   }
   std::sort(loads.begin(), loads.end());
+  loads.resize(lesser(loads.size(), size_t{4}));
   // On an H200, small blocks of 8 tokens gained 20% at 9,216 rows, and 10% on a head.
   const StreamShape& small = kStreamTiles[0];
   if (shape.rows <= small.tokens && shape.weight_rows >= 2 * small.weight_rows * hardware.sms) {
     policies.push_back(stream_policy(0, 3, shape.depth, "small blocks share the rows evenly"));
     policies.back().prefetch_kib = prefetch_kib(hardware);
   }
-  for (int rank = 0; rank < 4; ++rank) {
-    const int tile = loads[rank].second;
+  for (const auto& [load, tile] : loads) {
     const bool alone = blocks_per_sm(kStreamTiles[tile]) == 1;
     for (const int stages : {alone ? 4 : 3, alone ? 3 : 4, 2}) {
       policies.push_back(stream_policy(tile, stages, shape.depth,
                                        "the tile with which the busiest SM loads least"));
       policies.back().prefetch_kib = prefetch_kib(hardware);
+      policies.back().invariant = only_groups > 0;
     }
   }
+}
+
+// Along an unsplit depth, mma.sync and wgmma give the same bits.
+std::vector<ProductPolicy> invariant_on_tensor_cores(const Hardware& hardware,
+                                                     const LinearShape& shape) {
+  std::vector<ProductPolicy> policies = sm90_policies(hardware, shape);
+  if (policies.empty()) {
+    const bool has_room = hardware.shared_bytes_per_block >= 96 << 10;
+    add_tensor_core(policies, hardware, shape, has_room && !shape.unsplit ? 4 : 1);
+  } else if (policies[0].splits == 1) {
+    add_tensor_core(policies, hardware, shape, 1);
+  }
+  return policies;
 }
 
 }  // namespace
@@ -136,6 +153,7 @@ ProductPolicy stream_policy(int tile, int stages, int64_t depth, const char* why
 
 std::vector<ProductPolicy> candidates(const Hardware& hardware, const LinearShape& shape) {
   const bool tensor_cores = has_tensor_cores(hardware, shape.dtype, shape.aligned) && !shape.normed;
+  if (tensor_cores && hardware.batch_invariant) return invariant_on_tensor_cores(hardware, shape);
   std::vector<ProductPolicy> policies;
   if (tensor_cores && shape.rows > 1) add_tensor_core(policies, hardware, shape);
   // On an H200, the smallest results took about 1 us less without Hopper's pipeline.

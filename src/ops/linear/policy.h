@@ -16,6 +16,7 @@ struct LinearShape {
   bool gated = false;
   bool mappable = false;  // Hopper's copy engine can load x and the weights
   uint8_t parts = 1;      // tensors that hold the weights
+  bool unsplit = false;   // an invariant sum must run along the depth, as the experts' sums do
 
   HOTOPS_INLINE int64_t pairs() const { return ceil_div(weight_rows, 2); }
 

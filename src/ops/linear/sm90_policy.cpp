@@ -32,8 +32,9 @@ int even_tile_rows(const Hardware& hardware, const LinearShape& shape, int token
       greater(round_up(ceil_div(shape.weight_rows, tiles), shape.gated ? 16 : 8), 16));
 }
 
-ProductPolicy tile_policy(const Hardware& hardware, const LinearShape& shape, int tile_rows,
-                          int tokens, int splits) {
+ProductPolicy tile_policy(const Hardware& hardware, const LinearShape& shape, int tokens,
+                          int splits) {
+  const int tile_rows = even_tile_rows(hardware, shape, tokens, splits);
   const int warpgroups = ceil_div(tile_rows, Tile::kWarpgroupRows);
   const int stage_bytes = (tile_rows + tokens) * kLineBytes;
   // The last warpgroup reads 64 rows, however few of them are weights.
@@ -73,17 +74,31 @@ int64_t duration(const Hardware& hardware, const LinearShape& shape, const Produ
 }  // namespace
 
 bool suits_sm90(const Hardware& hardware, const LinearShape& shape) {
-  return hardware.tier == GpuTier::sm90 && shape.mappable && shape.rows > 16 &&
+  return hardware.tier == GpuTier::sm90 && shape.mappable &&
+         (shape.rows > kTileTokens[0] || hardware.batch_invariant) &&
          has_tensor_cores(hardware, shape.dtype, shape.aligned);
+}
+
+// As suits the fewest rows, where a split matters most.
+int invariant_splits(const Hardware& hardware, LinearShape shape) {
+  shape.rows = kTileTokens[0];
+  std::pair<int64_t, int> best{INT64_MAX, 1};
+  for (int splits = 1; splits <= Tile::kMaxSplits && !shape.unsplit; ++splits) {
+    const ProductPolicy policy = tile_policy(hardware, shape, kTileTokens[0], splits);
+    best = std::min(best, {duration(hardware, shape, policy), splits});
+  }
+  return best.second;
 }
 
 std::vector<ProductPolicy> sm90_policies(const Hardware& hardware, const LinearShape& shape) {
   if (!suits_sm90(hardware, shape)) return {};
+  const int only_splits = hardware.batch_invariant ? invariant_splits(hardware, shape) : 0;
   std::vector<std::pair<int64_t, ProductPolicy>> ranked;
   for (const int tokens : kTileTokens) {
     for (int splits = 1; splits <= Tile::kMaxSplits; ++splits) {
-      const int rows = even_tile_rows(hardware, shape, tokens, splits);
-      const ProductPolicy policy = tile_policy(hardware, shape, rows, tokens, splits);
+      if (only_splits > 0 && splits != only_splits) continue;
+      ProductPolicy policy = tile_policy(hardware, shape, tokens, splits);
+      policy.invariant = only_splits > 0;
       ranked.emplace_back(duration(hardware, shape, policy), policy);
     }
     if (tokens >= shape.rows) break;

@@ -16,8 +16,10 @@ LoraPolicy with_tile(const Hardware& hardware, const LoraShape& shape, int tile)
   policy.registers = 255;
   policy.packs = hardware.load_bytes >= kPackBytes;
   policy.why = tile == 1 ? "a block for each token" : "neighbouring tokens share the weights";
+  policy.invariant = hardware.batch_invariant && tile == 1;
 
-  const int64_t blocks = ceil_div(shape.tokens, tile) * (shape.ranks / LoraPolicy::kRows);
+  const int64_t tiles = policy.invariant ? 1 : ceil_div(shape.tokens, tile);
+  const int64_t blocks = tiles * (shape.ranks / LoraPolicy::kRows);
   const int64_t passes = ceil_div(shape.depth, policy.threads * LoraPolicy::kThreadDepth);
   const int64_t wanted = ceil_div(int64_t{kBlocksPerSm} * hardware.sms, greater(blocks, 1));
   const int64_t pieces = greater(lesser(lesser(passes, wanted), LoraPolicy::kMaxPieces), 1);

@@ -20,6 +20,7 @@ void add_portable(std::vector<PackedPolicy>& policies, const Hardware& hardware,
       lesser(Tile::kOtherBytes + units * Tile::unit_bytes(false),
              greater(lesser(room, 48 << 10), Tile::kOtherBytes + Tile::unit_bytes(false))));
   policy.why = "a thread decodes runs of segments of four weight rows";
+  policy.invariant = !can_stream(hardware, shape.dtype, shape.needs);
   const int64_t bands = ceil_div(shape.columns(), kSlabRows);
   const int64_t wave = int64_t{hardware.sms} * resident_blocks(policy, hardware);
   const int64_t waves = ceil_div(shape.rows * ceil_div(bands, Tile::kMostBands), wave);
@@ -108,6 +109,7 @@ std::vector<Method<LinearMethod>> candidates(const Hardware& hardware,
   constexpr M kKernel{LinearMethod::kernel, "kernel", "the weights are read as they are packed"};
   constexpr M kBlas{LinearMethod::blas, "blas",
                     "bound by arithmetic, so expanding the weights pays"};
+  if (hardware.batch_invariant) return {kKernel};
   if (shape.normed && shape.rows == 1) {
     const bool can_norm = can_stream(hardware, shape.dtype, shape.needs)
                               ? !streaming_policies(hardware, shape).empty()

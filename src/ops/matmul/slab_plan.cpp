@@ -32,7 +32,8 @@ void SlabNeeds::align_to(int64_t row) {
 SlabPlan::SlabPlan(const SlabNeeds& needs, const SlabPolicy& policy)
     : depth(static_cast<int>(needs.depth)),
       depth_groups(policy.depth_groups),
-      token_rows(policy.token_rows) {
+      token_rows(policy.token_rows),
+      may_scale_sums(!policy.invariant) {
   const SlabTileShape& tile = kSlabTiles[policy.tile];
   const int groups = policy.bands * depth_groups;
   const int scale_bytes = needs.streams_scales ? SlabTileShape::kStepScaleBytes : 0;

@@ -78,6 +78,7 @@ struct SlabPlan {
   int token_sums;                // floats
   int tables_at, ring_at, planes_at;
   int64_t shared_bytes;
+  bool may_scale_sums;  // which only one of the tiles can
 
   SlabPlan(const SlabNeeds& needs, const SlabPolicy& policy);
 };

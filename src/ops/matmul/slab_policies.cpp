@@ -39,6 +39,7 @@ class Launches {
     policy.token_rows = shape.tokens > 8 ? shape.tokens : lesser(work_.most_tokens, token_rows);
     policy.prefetch_kib = prefetch_kib;
     const int64_t steps = ceil_div(work_.needs.depth, shape.step_columns());
+    if (hardware_.batch_invariant) depth_groups = 1;
     for (; depth_groups > 0; depth_groups /= 2) {
       if (depth_groups > 1 && depth_groups * kLeastSteps > steps) continue;
       policy.depth_groups = depth_groups;
@@ -66,7 +67,8 @@ class Launches {
   }
 
  private:
-  bool keep(const SlabPolicy& policy) {
+  bool keep(SlabPolicy policy) {
+    policy.invariant = hardware_.batch_invariant && !policy.lone_row;
     const auto is_same = [&](const SlabPolicy& other) {
       return other.tile == policy.tile && other.bands == policy.bands &&
              other.shared_bytes == policy.shared_bytes && other.threads == policy.threads &&

@@ -294,7 +294,7 @@ class SlabTile {
     with_encoding(layout.encoding, [&](auto kind) {
       constexpr Encoding kKind = decltype(kind)::value;
       if constexpr (kKind == Encoding::int4 && kTokens == 8 && kSlabs == 1) {
-        if (is_wide && !layout.zero_points && !layout.mins) {
+        if (plan_.may_scale_sums && is_wide && !layout.zero_points && !layout.mins) {
           return multiply_codes<kKind, Scaling::on_sums>(sums, step, token);
         }
       } else if constexpr (kKind == Encoding::e4m3 && kSegments > 1) {

@@ -8,7 +8,9 @@ namespace {
 std::vector<ProductPolicy> by_expert(const Hardware& hardware, const ExpertsShape& shape,
                                      int64_t depth) {
   const int64_t choices = shape.tokens * shape.topk;
-  const int tokens = choices <= 3 * shape.experts ? 8 : choices <= 10 * shape.experts ? 16 : 32;
+  // The tile of 8 tokens splits the depth.
+  const bool takes_eight = choices <= 3 * shape.experts && !hardware.batch_invariant;
+  const int tokens = takes_eight ? 8 : choices <= 10 * shape.experts ? 16 : 32;
   std::vector<ProductPolicy> policies;
   for (int i = 0; i < kExpertTileCount; ++i) {
     // Long rows get the wider tile, and short ones the taller.
@@ -18,6 +20,7 @@ std::vector<ProductPolicy> by_expert(const Hardware& hardware, const ExpertsShap
       policies.push_back(stream_policy(
           tile, stages, depth, "each expert's weights stream through the tensor cores once"));
       policies.back().prefetch_kib = 8 * prefetch_kib(hardware);  // under the up kernel's tail
+      policies.back().invariant = kStreamTiles[tile].depth_groups == 1;
       policies.back().shared_bytes += member_list_bytes(static_cast<int>(choices));
     }
   }
@@ -46,6 +49,7 @@ std::vector<ProductPolicy> candidates(const Hardware& hardware, const TokenUpSha
     policy.registers = 64;
     policy.shared_bytes = shared_bytes;
     policy.why = "each block repeats the routing, then streams its rows";
+    policy.invariant = true;
     policy.pack = pack_length(hardware, shape.dtype, shape.aligned);
     policy.group_pairs = group_pairs;
     policy.prefetch_kib = prefetch;
@@ -84,6 +88,7 @@ std::vector<ProductPolicy> candidates(const Hardware& hardware, const TokenDownS
     policy.shared_bytes =
         (groups * kTokenDownRows + topk_words(shape.routed_experts, shape.topk)) * 4;
     policy.why = "groups share a token's experts, and add up in a fixed order";
+    policy.invariant = most_groups == 8;
     policy.pack = pack;
     policy.depth_groups = groups;
     policies.push_back(policy);

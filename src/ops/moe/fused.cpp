@@ -124,9 +124,10 @@ Tensor run_shared_expert(Call& call, const Mixture& m) {
   if (!shared.gate_proj) return {};
   const Tensor hidden = call.scratch(m.x.dtype, {m.tokens(), shared.gate_proj.size(0)});
   const Tensor result = call.scratch(m.x.dtype, {m.tokens(), m.hidden()});
+  const bool unsplit = shape_of(m).shared;  // With fewer tokens it is one of the experts.
   run_linear(call, hidden, m.x, {shared.gate_proj, shared.up_proj}, {},
-             {{}, {}, Activation::silu, {}});
-  run_linear(call, result, hidden, {shared.down_proj});
+             {{}, {}, Activation::silu, {}}, unsplit);
+  run_linear(call, result, hidden, {shared.down_proj}, {}, {}, unsplit);
   return result;
 }
 
@@ -249,10 +250,11 @@ void run_by_expert(Call& call, const Mixture& m, const ExpertsShape& shape) {
 ExpertsMethod method_of(const Call& call, const Mixture& m, ExpertsMethodShape shape) {
   if (!call.on_gpu() || m.choices() * m.count() == 0) return ExpertsMethod::sorted;
   if (m.has_packed_weights()) {
-    const auto up = packed_product(m, shape, true);
-    if (!can_skip_the_sort(call.hardware(), up, packed_product(m, shape, false))) {
-      return ExpertsMethod::sorted;
-    }
+    // For few tokens, plain weights among packed ones have an order of their own.
+    const auto up = packed_product(m, shape, true), down = packed_product(m, shape, false);
+    const bool varies =
+        call.hardware().batch_invariant && (up.needs.has_plain || down.needs.has_plain);
+    if (varies || !can_skip_the_sort(call.hardware(), up, down)) return ExpertsMethod::sorted;
     shape.bits = up.needs.bits;
     shape.aligned = true;
   }
@@ -271,6 +273,7 @@ void run(Call& call, const Mixture& m) {
   if (m.x.elements() == 0) return;
   ExpertsMethodShape shape{shape_of(m)};
   shape.shared_apart = m.experts.shared.gate_proj && !shape.shared;
+  shape.is_plain = m.epilogue.is_plain;
   const ExpertsMethod method = method_of(call, m, shape);
   if (method == ExpertsMethod::by_token) return run_by_token(call, m, shape);
   if (m.router.logits) topk_kernel.run(call, m.router);

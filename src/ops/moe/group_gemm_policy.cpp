@@ -44,7 +44,7 @@ GroupGemmPolicy sm90(int cluster) {
 
 }  // namespace
 
-std::vector<GroupGemmPolicy> candidates(const Hardware& /*hardware*/, const GroupGemmShape& shape) {
+std::vector<GroupGemmPolicy> candidates(const Hardware& hardware, const GroupGemmShape& shape) {
   std::vector<GroupGemmPolicy> policies;
   if (shape.aligned && size_of(shape.dtype) == 2) {
     // Blocks have weights to share only where an expert takes more than one tile. There,
@@ -54,6 +54,10 @@ std::vector<GroupGemmPolicy> candidates(const Hardware& /*hardware*/, const Grou
     for (const int rows : best_first(shape, {32, 64, 128})) policies.push_back(sm80(rows));
   }
   for (const int rows : best_first(shape, {16, 64})) policies.push_back(portable(rows));
+  // Every kernel's sums run along the depth, but tensor cores round theirs in another way.
+  const bool tensor_cores = has_tensor_cores(hardware, shape.dtype, shape.aligned);
+  for (GroupGemmPolicy& policy : policies)
+    policy.invariant = (policy.tier > GpuTier::portable) == tensor_cores;
   return policies;
 }
 

@@ -22,6 +22,14 @@ std::vector<Method<ExpertsMethod>> candidates(const Hardware& hardware,
   const bool can_scan = tensor_cores && choices <= kMaxScannedChoices;
   const bool scans = can_scan && (unshared || choices <= most_unsorted);
 
+  // On tensor cores, two of the methods add up alike. But the sorted one rounds before it applies
+  // any other activation than SwiGLU.
+  if (hardware.batch_invariant) {
+    if (!tensor_cores) return {shape.shared_apart ? kSorted : kByToken};
+    if (!can_scan || !shape.is_plain) return {kSorted};
+    return {scans ? kByExpert : kSorted, scans ? kSorted : kByExpert};
+  }
+
   // A rival is listed only within a factor of two of its threshold, where it may win.
   std::vector<M> methods;
   if (!shape.shared_apart && unshared) methods.push_back(kByToken);

@@ -14,6 +14,7 @@ enum class ExpertsMethod : uint8_t {
 
 struct ExpertsMethodShape : ExpertsShape {
   bool shared_apart = false;  // the shared expert has another width, and so products of its own
+  bool is_plain = true;       // SwiGLU without biases
   int bits = 0;               // of packed weights' codes
 
   std::string describe() const {

@@ -50,8 +50,8 @@ bool can_skip_the_sort(const Hardware& hardware, const PackedExpertsShape& up,
                        const PackedExpertsShape& down) {
   const auto can_take = [&](const PackedExpertsShape& shape, int bands, int token_rows) {
     return can_stream(hardware, shape.dtype, shape.needs) && shape.tokens * shape.topk < 1 << 16 &&
-           fits(smallest_slab_policy(shape.needs, bands, token_rows, shape.other_bytes()),
-                hardware);
+           has_room_for(smallest_slab_policy(shape.needs, bands, token_rows, shape.other_bytes()),
+                        hardware);
   };
   return can_take(up, 2, 8) && can_take(down, down.slots(), greater(down.slots(), 8));
 }

@@ -33,6 +33,7 @@ inline std::vector<TopkPolicy> candidates(const Hardware& /*hardware*/, const To
     policy.registers = 255;
     policy.shared_bytes = threads / kGroupLanes * topk_words(shape.experts, shape.topk) * 4;
     policy.why = "one lane group per token";
+    policy.invariant = true;
     policies.push_back(policy);
   }
   return policies;
@@ -62,6 +63,7 @@ inline std::vector<SortPolicy> candidates(const Hardware& hardware, const SortSh
     policy.registers = 255;
     policy.shared_bytes = (2 * shape.experts + 1) * 4;
     policy.why = "a counting sort";
+    policy.invariant = true;
     policy.most_blocks = most_blocks;
     policies.push_back(policy);
   }
@@ -93,6 +95,7 @@ inline std::vector<CombinePolicy> candidates(const Hardware& hardware, const Com
     policy.threads = CombinePolicy::kThreads;
     policy.registers = 255;
     policy.why = "with fewer choices, more columns keep loads in flight";
+    policy.invariant = true;
     policy.pack = pack_length(hardware, shape.dtype, shape.aligned);
     policy.packs = packs;
     policies.push_back(policy);

@@ -66,11 +66,12 @@ __global__ void __launch_bounds__(NormPolicy::kMaxThreads)
   const bool gates_apply = Gated && !(p.keeps_zero_rows && squares == 0);
   const auto give = [&](const P& input, const typename P::Values& weight, const P& gates,
                         int64_t column) {
-    auto y = normalised(input.values(), scale, weight, p.factor.offset);
-    if (gates_apply) {
-      const auto z = gates.values();
+    auto y = input.values();
 #pragma unroll
-      for (int j = 0; j < P::kLength; ++j) y[j] *= silu(z[j]);
+    for (int j = 0; j < P::kLength; ++j) {
+      // In the order of the delta net's step.
+      const float gate = gates_apply ? silu(gates.values()[j]) : 1;
+      y[j] = y[j] * scale * ((weight[j] + p.factor.offset) * gate);
     }
     P::round(y).store(out + column);
   };

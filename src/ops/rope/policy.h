@@ -21,6 +21,7 @@ inline std::vector<RopePolicy> candidates(const Hardware& hardware, const RopeSh
     policy.threads = threads;
     policy.registers = 64;
     policy.why = "a thread owns both packs that rotate together";
+    policy.invariant = true;
     policy.pack = pack;
     policy.lanes = lanes;
     policies.push_back(policy);

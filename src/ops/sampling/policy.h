@@ -40,6 +40,7 @@ inline std::vector<SamplePolicy> candidates(const Hardware& hardware, const Samp
     policy.registers = 64;
     policy.shared_bytes = SamplePolicy::kSharedBytes;
     policy.why = why;
+    policy.invariant = threads == 512;
     policy.pack = pack;
     policy.chunk = chunk;
     policies.push_back(policy);

@@ -1,4 +1,4 @@
-"""The ops in FlashInfer 0.6."""
+"""The ops in FlashInfer 0.6 and 0.7."""
 
 from functools import lru_cache, partial
 from importlib import import_module
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hotops._measuring.timing import Call
+from hotops._measuring.workloads import PAGE_SIZE
 
 _WORKSPACE_BYTES = 256 << 20
 
@@ -72,6 +73,32 @@ def paged_attention(
 
 
 flash_attn_with_block_tables = paged_attention
+
+
+@lru_cache(maxsize=1)
+def _planned_latent(
+    block_tables: Tensor, seq_lens: Tensor, heads: int, size: int, rank: int, dtype: torch.dtype
+) -> Any:
+    sequences, pages = block_tables.shape
+    starts = torch.arange(sequences + 1, dtype=torch.int32, device=block_tables.device)
+    workspace = block_tables.new_zeros(_WORKSPACE_BYTES, dtype=torch.uint8)
+    wrapper = _function("mla", "BatchMLAPagedAttentionWrapper")(workspace)
+    layout = starts, starts * pages, block_tables.flatten(), seq_lens
+    wrapper.plan(*layout, heads, rank, size - rank, PAGE_SIZE, False, size**-0.5, dtype, dtype)
+    return wrapper
+
+
+def latent_attention(
+    query: Tensor,
+    key_cache: Tensor,
+    block_tables: Tensor,
+    seq_lens: Tensor,
+    value_size: int,
+    **_: Tensor,
+) -> Call:
+    wrapper = _planned_latent(block_tables, seq_lens, *query.shape[1:], value_size, query.dtype)
+    parts = [x.tensor_split([value_size], dim=2) for x in (query, key_cache[:, :, 0])]
+    return partial(wrapper.run, *parts[0], *parts[1])
 
 
 def gated_delta_rule(

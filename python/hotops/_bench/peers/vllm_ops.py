@@ -51,6 +51,51 @@ def rotary_embedding(
     return partial(_native("rotary_embedding"), positions, query, key, head_size, table, True)
 
 
+def latent_attention(
+    query: Tensor,
+    key_cache: Tensor,
+    block_tables: Tensor,
+    seq_lens: Tensor,
+    value_size: int,
+    **_: Tensor,
+) -> Call:
+    """FlashAttention 3, with its schedule made ahead of time, as vLLM does once for all layers."""
+    flash = import_module("vllm.vllm_flash_attn")
+    sequences, heads, size = query.shape
+    plain, turned = query.tensor_split([value_size], dim=2)
+    latents, keys = key_cache.tensor_split([value_size], dim=3)
+    batch = {
+        "cu_seqlens_q": torch.arange(sequences + 1, dtype=torch.int32, device=query.device),
+        "max_seqlen_q": 1,
+        "max_seqlen_k": int(seq_lens.max()),
+        "causal": True,
+    }
+    schedule = flash.get_scheduler_metadata(
+        batch_size=sequences,
+        num_heads_q=heads,
+        num_heads_kv=1,
+        headdim=size - value_size,
+        headdim_v=value_size,
+        cache_seqlens=seq_lens,
+        qkv_dtype=query.dtype,
+        page_size=key_cache.shape[1],
+        **batch,
+    )
+    return partial(
+        flash.flash_attn_varlen_func,
+        turned,
+        keys,
+        latents,
+        q_v=plain,
+        seqused_k=seq_lens,
+        block_table=block_tables,
+        softmax_scale=size**-0.5,
+        fa_version=3,
+        scheduler_metadata=schedule,
+        **batch,
+    )
+
+
 def fused_moe(x: Tensor, router_logits: Tensor, w13: Tensor, w2: Tensor, topk: int) -> Call:
     moe = _layers("fused_moe")
 
