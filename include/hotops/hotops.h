@@ -7,6 +7,7 @@
 #include "hotops/delta_net.h"
 #include "hotops/error.h"
 #include "hotops/hardware.h"
+#include "hotops/latent.h"
 #include "hotops/linear.h"
 #include "hotops/lora.h"
 #include "hotops/moe.h"

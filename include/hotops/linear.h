@@ -19,6 +19,7 @@ struct LinearFusions {
 };
 
 // linear() with one to four weights stacked by rows, and a bias for each or for none.
+// With plain weights and neither activation nor residual, out may be float32 whatever x is.
 void fused_linear(Context& context, const Tensor& out, const Tensor& x,
                   const std::vector<Tensor>& weights, const std::vector<Tensor>& biases,
                   const LinearFusions& fusions = {});

@@ -22,6 +22,7 @@ struct RoutingRule {
   int64_t topk_groups = 1;  // only so many of the best groups are chosen from
   float scale = 1;          // of the weights, once they are renormalised
   Tensor expert_scales;     // [E]; the same, for each expert
+  float logit_scale = 1;    // positive; multiplies the logits of a softmax
 };
 
 // A stable sort by local expert of the choices i = token * K + k. All int32.

@@ -10,12 +10,13 @@ struct Rope {
   bool is_neox = true;   // rotate column i with i + half the row, not with its neighbour
 };
 
-// RMS norms of each head. Either weight may be left out.
+// RMS norms of each head. Any weight may be left out.
 struct HeadNorms {
   Tensor query_weight;
   Tensor key_weight;
   float eps = 1e-6F;
   float weight_offset = 0;
+  Tensor value_weight;
 };
 
 // Rotates query and, if given, key in place. Each is [T, heads * D] or [T, heads, D].

@@ -7,6 +7,7 @@ from hotops._ops.attention import flash_attn_with_block_tables, paged_attention
 from hotops._ops.cache import copy_blocks, reshape_and_cache
 from hotops._ops.delta_net import causal_conv1d, fused_delta_net, gated_delta_rule
 from hotops._ops.embedding import embedding
+from hotops._ops.latent import head_linear, latent_rope_and_cache
 from hotops._ops.linear import fused_linear, linear
 from hotops._ops.lora import lora
 from hotops._ops.moe import (
@@ -45,6 +46,8 @@ __all__ = [
     "fused_moe",
     "gated_delta_rule",
     "gelu_and_mul",
+    "head_linear",
+    "latent_rope_and_cache",
     "linear",
     "lora",
     "moe_compute_token_index",

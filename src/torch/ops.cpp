@@ -10,8 +10,9 @@ using In = const Tensor&;
 using Maybe = const Optional&;
 using List = const std::vector<Tensor>&;
 
-void rms_norm(Context& context, In out, In x, In weight, float eps, float offset, Maybe gate) {
-  hotops::rms_norm(context, out, x, {weight, eps, offset}, gate);
+void rms_norm(Context& context, In out, In x, In weight, float eps, float offset, Maybe gate,
+              Maybe residual, Maybe scale) {
+  hotops::rms_norm(context, out, x, {weight, eps, offset}, gate, residual, scale);
 }
 
 void fused_add_rms_norm(Context& context, In x, In residual, In weight, float eps, float offset) {
@@ -25,10 +26,18 @@ void rotary_embedding(Context& context, In positions, In query, Maybe key, int64
 
 void rope_and_cache(Context& context, In positions, In query, In key, In value, In cos_sin,
                     In key_cache, In value_cache, In slots, bool is_neox, Maybe query_norm,
-                    Maybe key_norm, float eps, float offset, float k_scale, float v_scale) {
+                    Maybe key_norm, float eps, float offset, float k_scale, float v_scale,
+                    Maybe value_norm) {
   hotops::rope_and_cache(context, query, key, value, {positions, cos_sin, is_neox},
                          {key_cache, value_cache, k_scale, v_scale}, slots,
-                         {query_norm, key_norm, eps, offset});
+                         {query_norm, key_norm, eps, offset, value_norm});
+}
+
+void latent_rope_and_cache(Context& context, In out, In positions, In query, In rows,
+                           In norm_weight, In cos_sin, In cache, In slots, bool is_neox, float eps,
+                           float offset) {
+  hotops::latent_rope_and_cache(context, out, query, rows, {norm_weight, eps, offset},
+                                {positions, cos_sin, is_neox}, cache, slots);
 }
 
 void linear(Context& context, In out, In x, In weight, Maybe bias) {
@@ -98,10 +107,10 @@ std::optional<ClampedSwiGLU> clamped(std::optional<float> alpha, float limit) {
 
 void topk_softmax(Context& context, In weights, In ids, In logits, int64_t topk, bool renormalize,
                   bool sigmoid, Maybe selection_bias, int64_t groups, int64_t topk_groups,
-                  float scale, Maybe expert_scales) {
+                  float scale, Maybe expert_scales, float logit_scale) {
   hotops::topk_softmax(
       context, {weights, ids}, logits, topk, renormalize,
-      {scoring(sigmoid), selection_bias, groups, topk_groups, scale, expert_scales});
+      {scoring(sigmoid), selection_bias, groups, topk_groups, scale, expert_scales, logit_scale});
 }
 
 void moe_compute_token_index(Context& context, In src_dst, In dst_src, In sizes, In ids,
@@ -131,19 +140,20 @@ void fused_moe(Context& context, In out, In x, In logits, In w13, In w2, int64_t
                Maybe shared_logits, Maybe residual, Activation activation,
                std::optional<float> alpha, float limit, Maybe w13_bias, Maybe w2_bias,
                bool interleaved, bool sigmoid, Maybe selection_bias, int64_t groups,
-               int64_t topk_groups, float scale, Maybe expert_scales) {
-  hotops::fused_moe(context, out, x, logits,
-                    {w13,
-                     w2,
-                     start,
-                     {gate, up, down, shared_logits},
-                     activation,
-                     clamped(alpha, limit),
-                     w13_bias,
-                     w2_bias,
-                     interleaved},
-                    topk, renormalize, residual,
-                    {scoring(sigmoid), selection_bias, groups, topk_groups, scale, expert_scales});
+               int64_t topk_groups, float scale, Maybe expert_scales, float logit_scale) {
+  hotops::fused_moe(
+      context, out, x, logits,
+      {w13,
+       w2,
+       start,
+       {gate, up, down, shared_logits},
+       activation,
+       clamped(alpha, limit),
+       w13_bias,
+       w2_bias,
+       interleaved},
+      topk, renormalize, residual,
+      {scoring(sigmoid), selection_bias, groups, topk_groups, scale, expert_scales, logit_scale});
 }
 
 void causal_conv1d(Context& context, In out, In x, In weight, In state, In slots, In cu_seqlens,
@@ -205,7 +215,8 @@ struct Op {
 
 constexpr Op kOps[] = {
     {"rms_norm", boxed<rms_norm>,
-     "Tensor(a!) out, Tensor x, Tensor weight, float eps, float weight_offset, Tensor? gate"},
+     "Tensor(a!) out, Tensor x, Tensor weight, float eps, float weight_offset, Tensor? gate, "
+     "Tensor? residual=None, Tensor? scale=None"},
     {"fused_add_rms_norm", boxed<fused_add_rms_norm>,
      "Tensor(a!) x, Tensor(b!) residual, Tensor weight, float eps, float weight_offset"},
     {"silu_and_mul", boxed<silu_and_mul>, "Tensor(a!) out, Tensor x"},
@@ -217,7 +228,12 @@ constexpr Op kOps[] = {
      "Tensor positions, Tensor(a!) query, Tensor key, Tensor value, Tensor cos_sin_cache, "
      "Tensor(b!) key_cache, Tensor(c!) value_cache, Tensor slot_mapping, bool is_neox, "
      "Tensor? query_norm, Tensor? key_norm, float eps, float weight_offset, float k_scale=1.0, "
-     "float v_scale=1.0"},
+     "float v_scale=1.0, Tensor? value_norm=None"},
+    {"latent_rope_and_cache", boxed<latent_rope_and_cache>,
+     "Tensor(a!) out, Tensor positions, Tensor query, Tensor rows, Tensor norm_weight, "
+     "Tensor cos_sin_cache, Tensor(b!) cache, Tensor slot_mapping, bool is_neox, float eps, "
+     "float weight_offset"},
+    {"head_linear", boxed<head_linear>, "Tensor(a!) out, Tensor x, Tensor weight, bool transposed"},
     {"linear", boxed<linear, kWithFormats>,
      "Tensor(a!) out, Tensor x, Tensor weight, Tensor? bias, int[] formats=[]"},
     {"embedding", boxed<embedding, kWithFormats>,
@@ -247,7 +263,7 @@ constexpr Op kOps[] = {
     {"topk_softmax", boxed<topk_softmax>,
      "Tensor(a!) weights, Tensor(b!) ids, Tensor logits, int topk, bool renormalize, bool "
      "sigmoid=False, Tensor? selection_bias=None, int groups=1, int topk_groups=1, float "
-     "scale=1.0, Tensor? expert_scales=None"},
+     "scale=1.0, Tensor? expert_scales=None, float logit_scale=1.0"},
     {"moe_compute_token_index", boxed<moe_compute_token_index>,
      "Tensor(a!) src_dst, Tensor(b!) dst_src, Tensor(c!) expert_sizes, Tensor topk_ids, "
      "int num_experts, int expert_start"},
@@ -269,7 +285,8 @@ constexpr Op kOps[] = {
      "Tensor? shared_down, Tensor? shared_logits, Tensor? residual, int activation=1, float? "
      "alpha=None, float limit=0.0, Tensor? w13_bias=None, Tensor? w2_bias=None, bool "
      "interleaved=False, bool sigmoid=False, Tensor? selection_bias=None, int groups=1, int "
-     "topk_groups=1, float scale=1.0, Tensor? expert_scales=None, int[] formats=[]"},
+     "topk_groups=1, float scale=1.0, Tensor? expert_scales=None, float logit_scale=1.0, "
+     "int[] formats=[]"},
     {"causal_conv1d", boxed<causal_conv1d>,
      "Tensor(a!) out, Tensor x, Tensor weight, Tensor(b!) state, Tensor slots, Tensor cu_seqlens, "
      "Tensor? bias, int activation, Tensor? has_state, int pad_slot, "

@@ -43,6 +43,11 @@ def rms_norm(dtype, shape, weight_dtype=None, gated=False, **options):
     )
 
 
+def rms_norm_then_add(dtype, shape, scale_dtype=None, **options):
+    scale = scale_dtype and torch.tensor([0.3], dtype=scale_dtype)
+    return rms_norm(dtype, shape, residual=normal(dtype, *shape), scale=scale, **options)
+
+
 def fused_add_rms_norm(dtype, shape, weight_dtype=None, **options):
     return Call(
         "fused_add_rms_norm",
@@ -173,6 +178,34 @@ def rope_and_cache(
         **{name: rope[name] for name in ("positions", "query", "cos_sin_cache")},
         **reshape_and_cache(dtype, tokens, heads[1], head_size, block_size).arguments,
         **{name: normal(dtype, head_size) for name in norms},
+        **options,
+    )
+
+
+def latent_rope_and_cache(
+    dtype, tokens, heads, rank, rotated, side_dtype=None, block_size=16, **options
+):
+    store = reshape_and_cache(dtype, tokens, 1, rank + rotated, block_size)
+    return Call(
+        "latent_rope_and_cache",
+        positions=torch.randint(200, [tokens]),
+        query=normal(dtype, tokens, heads, rotated),
+        rows=normal(dtype, tokens, rank + rotated, scale=3),
+        norm_weight=normal(side_dtype or dtype, rank),
+        cos_sin_cache=cos_sin_cache(side_dtype or dtype, 200, rotated),
+        cache=store["value_cache"],
+        slot_mapping=store["slot_mapping"],
+        **options,
+    )
+
+
+def head_linear(dtype, tokens, heads, inner, columns, transposed=False, **options):
+    weight = projection(dtype, heads, columns, inner)
+    return Call(
+        "head_linear",
+        x=normal(dtype, tokens, heads, inner),
+        weight=weight.mT.contiguous() if transposed else weight,
+        transposed=transposed,
         **options,
     )
 

@@ -49,8 +49,10 @@ def builders(dtype, tokens):
         "embedding": bound(calls.embedding, tokens, 50, 72),
         "rotary_embedding": bound(calls.rotary_embedding, tokens, (4, 2), 64),
         "rope_and_cache": bound(
-            calls.rope_and_cache, tokens, (4, 2), 64, norms=["query_norm", "key_norm"]
+            calls.rope_and_cache, tokens, (4, 2), 64, norms=["query_norm", "key_norm", "value_norm"]
         ),
+        "latent_rope_and_cache": bound(calls.latent_rope_and_cache, tokens, 4, 64, 32),
+        "head_linear": bound(calls.head_linear, tokens, 3, 64, 72),
         "reshape_and_cache": bound(calls.reshape_and_cache, tokens, 4, 64),
         "copy_blocks": bound(calls.copy_blocks, tokens, [16, 2, 8]),
         "paged_attention": bound(calls.attention, contexts, **attention),

@@ -82,7 +82,9 @@ FIRST_AXIS_IS_BOUND = {
     "fused_linear": "biases[1] norm_weight norm_out residual",
     "lora": "y lora_a[1] lora_b[0] indices",
     "rotary_embedding": "positions key",
-    "rope_and_cache": "positions key value value_cache slot_mapping query_norm key_norm",
+    "rope_and_cache": "positions key value value_cache slot_mapping query_norm key_norm value_norm",
+    "latent_rope_and_cache": "positions rows norm_weight slot_mapping",
+    "head_linear": "weight",
     "reshape_and_cache": "value value_cache slot_mapping",
     "paged_attention": "value_cache block_tables seq_lens alibi_slopes sinks gate",
     "flash_attn_with_block_tables": "value_cache block_tables cu_seqlens_q sinks gate",
@@ -104,6 +106,8 @@ LAST_AXIS_IS_BOUND = {
     "lora": "y lora_a[0] lora_b[1]",
     "rotary_embedding": "query key cos_sin_cache",
     "rope_and_cache": "key value cos_sin_cache key_cache value_cache",
+    "latent_rope_and_cache": "query cos_sin_cache cache",
+    "head_linear": "weight",
     "reshape_and_cache": "value key_cache value_cache",
     "copy_blocks": "pairs",
     "paged_attention": "key_cache value_cache gate",
@@ -141,7 +145,9 @@ def test_a_strided_last_axis_is_refused_or_honoured(device, op):
             torch.testing.assert_close(actual, expected, equal_nan=True)
 
 
-@pytest.mark.parametrize("op", ["rms_norm", "silu_and_mul", "linear", "paged_attention"])
+@pytest.mark.parametrize(
+    "op", ["rms_norm", "silu_and_mul", "linear", "head_linear", "paged_attention"]
+)
 def test_a_wrong_out(device, op):
     call = example(op).to(device)
     out = next(x for name, x in call.run().items() if name.startswith("result")).zero_()
@@ -197,6 +203,8 @@ def test_a_wrong_option(device, op, name, value):
         (lambda: calls.lora(bfloat16, 1, 8, [8], 513), "512"),
         (lambda: calls.lora(bfloat16, 1, 8, [7], activation="silu"), "even"),
         (lambda: calls.rotary_embedding(bfloat16, 1, (1, 1), 32, 64), "cos_sin_cache"),
+        (lambda: calls.latent_rope_and_cache(bfloat16, 1, 1, 8, 514), "512"),
+        (lambda: calls.latent_rope_and_cache(bfloat16, 1, 1, 0, 8), "rows has width 8"),
         (lambda: calls.topk_softmax(bfloat16, 1, 2049, 8), "2048"),
         (lambda: calls.sample(bfloat16, 2, 0), "logits"),
     ],
@@ -207,7 +215,7 @@ def test_past_a_limit(device, build, cause):
 
 def first_past_the_end(call, name):
     if name == "slot_mapping":
-        return call["key_cache"].shape[:2].numel()
+        return call["key_cache" if "key_cache" in call.arguments else "cache"].shape[:2].numel()
     if name == "seq_lens":
         return call["block_tables"].shape[1] * call["key_cache"].shape[1] + 1
     if name == "indices":
@@ -228,6 +236,8 @@ def first_past_the_end(call, name):
         ("rotary_embedding", "positions", 3),
         ("rope_and_cache", "positions", 3),
         ("rope_and_cache", "slot_mapping", 3),
+        ("latent_rope_and_cache", "positions", 3),
+        ("latent_rope_and_cache", "slot_mapping", 3),
         ("reshape_and_cache", "slot_mapping", 3),
         ("copy_blocks", "pairs", (3, 0)),
         ("copy_blocks", "pairs", (3, 1)),

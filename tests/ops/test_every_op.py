@@ -28,6 +28,7 @@ BEST_TIERS = {
     "expert_down": "sm80",
     "expert_up": "sm80",
     "group_gemm": "sm90",
+    "head_linear": "sm80",
     "linear": "sm80",
     "prefill_attention": "sm90",
 }
@@ -79,6 +80,8 @@ TOKEN_INPUTS = {
     "fused_linear": "x",
     "lora": "x",
     "rope_and_cache": "query",
+    "latent_rope_and_cache": "rows",
+    "head_linear": "x",
     "paged_attention": "query",
     "flash_attn_with_block_tables": "query",
     "fused_experts": "x",

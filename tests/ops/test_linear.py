@@ -3,7 +3,7 @@ import torch
 from torch import bfloat16, float32
 
 import hotops
-from harness import calls, check
+from harness import calls, check, check_refused
 from hotops import _control
 
 large = pytest.mark.large
@@ -147,3 +147,24 @@ def test_rows_may_share_their_memory(target, broadcast):
     torch.testing.assert_close(
         hotops.linear(x, weight).cpu(), expected.bfloat16(), atol=0.02, rtol=0.02
     )
+
+
+@pytest.mark.parametrize("rows", [1, 3, 70, pytest.param(300, marks=large)])
+def test_a_float32_out_has_the_sums_unrounded(target, rows):
+    out = calls.nans(float32, rows, 67)
+    call = calls.fused_linear(bfloat16, rows, 256, [64, 3], ["biases"], out=out)
+    check(target, call, precision=float32, every_policy=rows < 70)
+
+
+def test_a_float32_out_follows_the_rounded_norm(target):
+    call = calls.fused_linear(bfloat16, 1, 256, [64], ["norm_weight", "norm_out"])
+    written = check(target, call.replace(out=calls.nans(float32, 1, 64)))
+    expected = written["norm_out"].float() @ call["weights"][0].float().T
+    torch.testing.assert_close(written["out"], expected)
+
+
+def test_a_float32_out_takes_no_later_step(device):
+    call = calls.fused_linear(bfloat16, 2, 64, [8], ["residual"], out=calls.nans(float32, 2, 8))
+    gated = call.replace(residual=None, activation="silu", out=calls.nans(float32, 2, 4))
+    for refused in call, gated:
+        check_refused(refused.to(device), "out has dtype float32")

@@ -8,7 +8,7 @@ import hotops
 from harness import Call, calls, check
 from harness.checks import check_refused
 from harness.quantised import with_packed_weights
-from hotops import ClampedSwiGLU, RoutingRule
+from hotops import ClampedSwiGLU, RoutingRule, _control
 
 PATHS = [1, 20, 100, pytest.param(600, marks=pytest.mark.large)]
 CLAMPED = ClampedSwiGLU(alpha=1.3, limit=1.5)
@@ -33,6 +33,7 @@ def gpt_oss(dtype, tokens, *sizes, **options):
     [
         (256, 8, (8, 4), True),
         (64, 4, (1, 1), False),
+        (300, 34, (1, 1), True),
         (15, 6, (5, 2), True),
         (384, 40, (32, 9), True),
     ],
@@ -44,7 +45,8 @@ def test_sigmoid_routing(target, dtype, experts, topk, groups, renormalize):
 
 @pytest.mark.parametrize("renormalize", [True, False])
 def test_a_scale_for_each_expert(target, renormalize):
-    options = dict(renormalize=renormalize, routing=RoutingRule(expert_scales=torch.randn(70)))
+    rule = RoutingRule(scale=1.5, expert_scales=torch.randn(70), logit_scale=0.3)
+    options = dict(renormalize=renormalize, routing=rule)
     check(target, calls.topk_softmax(bfloat16, 9, 70, 8, **options), precision=float32)
 
 
@@ -57,7 +59,14 @@ def test_the_bias_chooses_and_does_not_weigh(target):
     assert written["result[0]"][0].tolist() == pytest.approx([3, 4])
 
 
-@pytest.mark.parametrize("rule", [RoutingRule("sigmoid", None, 8, 2), RoutingRule(scale=2.0)])
+@pytest.mark.parametrize(
+    "rule",
+    [
+        RoutingRule("sigmoid", None, 8, 2),
+        RoutingRule("sigmoid", torch.zeros(128)),
+        RoutingRule(scale=2.0, logit_scale=0.5),
+    ],
+)
 def test_any_row_is_routed(target, rule):
     logits = torch.tensor([nan, -inf, inf, 0, 0])[:, None].repeat(1, 128)
     logits[4, 77] = inf
@@ -71,6 +80,20 @@ def test_any_row_is_routed(target, rule):
 def test_sigmoid_routing_beside_a_shared_expert(target, tokens):
     options = dict(shared_width=32, shared_gate=False, residual=True, routing=sigmoid_rule(8, 4, 2))
     check(target, calls.fused_moe(bfloat16, tokens, **options))
+
+
+@pytest.mark.parametrize("is_packed", [False, True], ids=["plain", "packed"])
+@pytest.mark.parametrize("scoring", ["sigmoid", "softmax"])
+def test_one_token_needs_no_launch_for_a_rule_without_groups(target, scoring, is_packed):
+    scaled = RoutingRule(expert_scales=torch.randn(8), logit_scale=0.3)
+    rule = sigmoid_rule(8) if scoring == "sigmoid" else scaled
+    call = calls.fused_moe(bfloat16, 1, 128, 128, routing=rule)
+    call = with_packed_weights(call, ("mxfp4", False)) if is_packed else call
+    check(target, call, every_policy=False)
+    if target.is_gpu and not is_packed:
+        with _control.trace() as launches:
+            call.to(target.device).run()
+        assert [x.kernel for x in launches] == ["token_up", "token_down"]
 
 
 @pytest.mark.parametrize("tokens", PATHS)
@@ -122,6 +145,8 @@ def test_the_clamps(target, gate, up, expected):
         ("topk_groups is 1", dict(routing=sigmoid_rule(8, 4, 1), topk=3)),
         ("topk_groups is 5", dict(routing=sigmoid_rule(8, 4, 5))),
         ("scale", dict(routing=RoutingRule(scale=nan))),
+        ("logit_scale", dict(routing=RoutingRule(logit_scale=0.0))),
+        ("logit_scale", dict(routing=RoutingRule("sigmoid", logit_scale=2.0))),
         ("activation", dict(activation="gelu")),
         ("limit", dict(activation=ClampedSwiGLU(limit=0.0))),
         ("alpha", dict(activation=ClampedSwiGLU(alpha=inf))),

@@ -3,7 +3,7 @@ import torch
 from torch import bfloat16, float32
 
 import hotops
-from harness import Call, calls, check
+from harness import Call, calls, check, check_refused
 
 SHAPES = [
     (3, 1),
@@ -36,6 +36,37 @@ def test_options(target, dtype, width):
 def test_in_place(target):
     call = calls.rms_norm(bfloat16, (4, 3000))
     check(target, call.replace(out=call["x"]))
+
+
+@pytest.mark.parametrize(
+    ("shape", "scale_dtype"),
+    [((3, 2, 128), None), ((2, 2816), bfloat16), ((2, 5125), float32)],
+    ids=str,
+)
+def test_a_residual_after_the_norm(target, dtype, shape, scale_dtype):
+    check(target, calls.rms_norm_then_add(dtype, shape, scale_dtype, weight_offset=1.0))
+
+
+def test_the_norm_and_the_sum_are_each_rounded(target):
+    """As in transformers, so that the separate steps give the same bits."""
+    call = calls.rms_norm_then_add(bfloat16, (3, 256), bfloat16).to(target.device)
+    expected = (hotops.rms_norm(call["x"], call["weight"]) + call["residual"]) * call["scale"]
+    in_place = call.replace(out=call["residual"])
+    assert torch.equal(in_place.run()["result"], expected)
+
+
+@pytest.mark.parametrize(
+    ("cause", "changes"),
+    [
+        ("gate or a residual", dict(gate=torch.ones(3, 8))),
+        ("scale needs a residual", dict(residual=None)),
+        ("residual has shape", dict(residual=torch.ones(2, 8))),
+        ("scale has shape", dict(scale=torch.ones(8))),
+    ],
+)
+def test_a_wrong_residual(device, cause, changes):
+    call = calls.rms_norm_then_add(float32, (3, 8), float32)
+    check_refused(call.replace(**changes).to(device), cause)
 
 
 def test_squares_do_not_overflow_float16(target):

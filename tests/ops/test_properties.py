@@ -130,7 +130,27 @@ CALLS = {
     ),
     "rotary_embedding": ropes(calls.rotary_embedding),
     "rope_and_cache": ropes(
-        calls.rope_and_cache, block_size=block_sizes, norms=subsets("query_norm", "key_norm")
+        calls.rope_and_cache,
+        block_size=block_sizes,
+        norms=subsets("query_norm", "key_norm", "value_norm"),
+    ),
+    "latent_rope_and_cache": of(
+        calls.latent_rope_and_cache,
+        tokens=st.integers(1, 20),
+        heads=st.integers(1, 9),
+        rank=sizes(16, 600),
+        rotated=sizes(4, 64).map(lambda half: 2 * half),
+        side_dtype=st.sampled_from([None, torch.float32]),
+        block_size=block_sizes,
+        is_neox=flags,
+    ),
+    "head_linear": of(
+        calls.head_linear,
+        tokens=st.integers(1, 70),
+        heads=st.integers(1, 3),
+        inner=sizes(1, 300),
+        columns=sizes(8, 100),
+        transposed=flags,
     ),
     "reshape_and_cache": of(
         calls.reshape_and_cache,

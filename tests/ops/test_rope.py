@@ -32,7 +32,7 @@ def test_flat_heads_a_float32_table_and_no_key(target, dtype):
     check(target, call.replace(key=None))
 
 
-@pytest.mark.parametrize("norms", [[], ["query_norm"], ["key_norm"]], ids=str)
+@pytest.mark.parametrize("norms", [[], ["query_norm"], ["key_norm"], ["value_norm"]], ids=str)
 def test_each_norm_is_optional(target, norms):
     check(target, calls.rope_and_cache(bfloat16, 11, (4, 2), 64, 32, float32, 5, norms, eps=0.5))
 

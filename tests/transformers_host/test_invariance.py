@@ -5,12 +5,10 @@ import torch
 from test_drafts import LOOKUP, draft_all_that_is_allowed, drafting_model, with_steps
 
 import hotops
-from harness.targets import available_targets
+from harness.targets import DEVICES, available_targets
 from hotops import _control
 from tiny_models import CACHE_KINDS, FAMILIES, assert_close, build, patched, prompts
 
-LATENT = ("deepseek_v3", "glm4_moe_lite", "kimi_k2")
-INSTRUCTION_SETS = [target for target in available_targets() if not target.is_gpu]
 NEW = 6
 
 
@@ -18,6 +16,13 @@ NEW = 6
 def invariant():
     with _control.settings(batch_invariant=True):
         yield
+
+
+@pytest.fixture(params=available_targets(), ids=str)
+def level(request):
+    """Each instruction set and GPU tier."""
+    with request.param.activate():
+        yield request.param
 
 
 def generated(model, inputs, **options):
@@ -28,7 +33,7 @@ def generated(model, inputs, **options):
 
 
 def every_way(model, length=21):
-    batch = prompts([length, length + 9, 3, length + 4])
+    batch = prompts([length, length + 9, 3, length + 4], model.device)
     alone = {name: x[:1, -length:] for name, x in batch.items()}
     text, decoded = generated(model, alone)
     return {
@@ -43,7 +48,7 @@ def ways_that_differ(logits):
     return [way for way, x in logits.items() if not torch.equal(x, logits["alone"])]
 
 
-@pytest.mark.parametrize("family", [name for name in FAMILIES if name not in LATENT])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_every_family(family):
     model = build(family)
     logits = every_way(patched(model))
@@ -54,28 +59,32 @@ def test_every_family(family):
     assert_close(logits["in prefill"], usual["in prefill"])
 
 
-@pytest.mark.parametrize("isa", INSTRUCTION_SETS, ids=str)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_a_long_prompt_on_each_instruction_set(isa, dtype):
-    model = patched(build("qwen3_5_moe_text", max_position_embeddings=512).to(dtype))
-    with isa.activate():
-        assert not ways_that_differ(every_way(model, 270))
+def test_a_long_prompt(level, dtype):
+    model = build("qwen3_5_moe_text", level.device, max_position_embeddings=512)
+    assert not ways_that_differ(every_way(patched(model.to(dtype)), 270))
 
 
-@pytest.mark.parametrize("isa", INSTRUCTION_SETS, ids=str)
 @pytest.mark.parametrize("quantize", ["int4", "int8", "fp8"])
-def test_quantised_weights(tmp_path, isa, quantize):
+def test_quantised_weights(tmp_path, level, quantize):
     build("qwen3_moe", hidden_size=128, moe_intermediate_size=128).save_pretrained(tmp_path)
-    model = hotops.from_pretrained(tmp_path, dtype=torch.float32, quantize=quantize)
-    with isa.activate():
-        assert not ways_that_differ(every_way(model))
+    dtype = torch.bfloat16 if level.is_gpu else torch.float32
+    model = hotops.from_pretrained(tmp_path, dtype=dtype, quantize=quantize).to(level.device)
+    assert not ways_that_differ(every_way(model))
+
+
+@pytest.mark.skipif("cuda" not in DEVICES, reason="needs a GPU")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_on_cuda(family):
+    assert not ways_that_differ(every_way(patched(build(family, "cuda").bfloat16())))
 
 
 @pytest.mark.parametrize("family", CACHE_KINDS)
-def test_drafts_change_no_bit_of_the_cache(family, monkeypatch):
+def test_drafts_change_no_bit_of_the_cache(family, device, monkeypatch):
     draft_all_that_is_allowed(monkeypatch)
-    model = patched(drafting_model(family))
-    options = dict(prompts([40]), max_new_tokens=30, return_dict_in_generate=True)
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    model = patched(drafting_model(family).to(device, dtype))
+    options = dict(prompts([40], device), max_new_tokens=30, return_dict_in_generate=True)
 
     def next_logits(result):
         return model(result.sequences[:, -1:], past_key_values=result.past_key_values).logits
@@ -85,10 +94,8 @@ def test_drafts_change_no_bit_of_the_cache(family, monkeypatch):
     assert torch.equal(next_logits(drafted), next_logits(model.generate(**options)))
 
 
-@pytest.mark.parametrize("family", LATENT)
-def test_latent_attention_is_refused(family):
-    with pytest.raises(ValueError, match="does not cover latent attention"):
-        generated(patched(build(family)), prompts([5]))
+def test_a_long_prompt_keeps_its_latents(device):
+    assert not ways_that_differ(every_way(patched(build("deepseek_v3", device)), 70))
 
 
 def test_a_misspelt_value_is_refused():

@@ -12,9 +12,19 @@ _IN_PLACE = {
     "fused_add_rms_norm": ("x", "residual"),
     "rotary_embedding": ("query", "key"),
     "rope_and_cache": ("query", "key", "value"),
+    "latent_rope_and_cache": ("rows",),
 }
 # Of these, a call touches only the parts that its indices name.
-_INDEXED = ("key_cache", "value_cache", "cos_sin_cache", "w13", "w2", "state", "conv_state")
+_INDEXED = (
+    "cache",
+    "key_cache",
+    "value_cache",
+    "cos_sin_cache",
+    "w13",
+    "w2",
+    "state",
+    "conv_state",
+)
 
 
 class Cost(NamedTuple):
@@ -78,6 +88,10 @@ def _linear(arguments: Arguments) -> Cost:
     return _products(*((arguments["x"].shape[:-1].numel(), weight) for weight in weights))
 
 
+def _head_linear(arguments: Arguments) -> Cost:
+    return _products((arguments["x"].shape[:2].numel(), arguments["weight"]))
+
+
 def _rope(arguments: Arguments) -> Cost:
     return Cost(read=len(arguments["positions"]) * arguments["cos_sin_cache"][0].nbytes)
 
@@ -122,6 +136,8 @@ _BY_OP = {
     "fused_linear": _linear,
     "rotary_embedding": _rope,
     "rope_and_cache": _rope,
+    "latent_rope_and_cache": _rope,
+    "head_linear": _head_linear,
     "paged_attention": _attention,
     "flash_attn_with_block_tables": _attention,
     "fused_moe": _moe,

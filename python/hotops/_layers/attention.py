@@ -43,7 +43,7 @@ class Attention(NamedTuple):
     def __call__(self, hidden: Tensor, batch: Batch, cache: PagedCache) -> Tensor:
         if self.latent is not None:
             attended = self._through_latent(self.latent, hidden, batch, cache)
-            return self.output.added_to(hidden, attended.flatten(1).contiguous(), self.post_norm)
+            return self.output.added_to(hidden, attended.flatten(1), self.post_norm)
         query, key, value, gate = self._split(self._project(hidden, batch))
         if self.attend is None:
             self._rotate_and_store(query, key, value, batch, cache)
@@ -68,12 +68,11 @@ class Attention(NamedTuple):
     ) -> Tensor:
         assert self.rope is not None
         projected = self.qkv.of_normed(hidden, self.norm)
-        plain, turned = latent.store(projected, batch.positions, batch.tables[self.rope], cache)
-        if self._expands(batch):
+        absorbs = not self._expands(batch)
+        query = latent.store(projected, batch.positions, batch.tables[self.rope], cache, absorbs)
+        if not absorbs:
             expanded = latent.expanded(cache, batch.longest_context)
-            attended = self._attend(latent.joined(plain, turned), None, batch, expanded)
-            return attended[..., : latent.value_size]
-        query = latent.joined(latent.absorbed(plain), turned)
+            return self._attend(query, None, batch, expanded)[..., : latent.value_size]
         return latent.values(self._attend(query, None, batch, latent.compressed(cache)))
 
     def _expands(self, batch: Batch) -> bool:
@@ -117,12 +116,17 @@ class Attention(NamedTuple):
         if self.source is not None:
             self._rotate_queries(query, batch)
             return
-        value = self._values(value)
         slots = cache.key_slots, cache.value_slots, cache.pages.slot_mapping
         if self.rope is None:
+            value = self._values(value)
             reshape_and_cache(key, value, *slots, k_scale=cache.k_scale, v_scale=cache.v_scale)
             return
         query_norm, eps, offset = self.query_norm or (None, 0.0, 0.0)
+        value_norm = None
+        if self.value_norm is not None and self.value_norm[1:] == (eps, offset):
+            value_norm = self.value_norm.weight
+        else:  # The op has one eps and one offset for all its norms.
+            value = self._values(value)
         rope_and_cache(
             batch.positions,
             query,
@@ -132,6 +136,7 @@ class Attention(NamedTuple):
             *slots,
             query_norm=query_norm,
             key_norm=self.key_norm,
+            value_norm=value_norm,
             eps=eps,
             weight_offset=offset,
             k_scale=cache.k_scale,

@@ -52,12 +52,12 @@ class Decoder(NamedTuple):
         inputs = self.layer_embedding and self.layer_embedding(hidden, batch)
         for index, ((mixer, feed_forward), past) in enumerate(zip(self.layers, pasts, strict=True)):
             hidden = mixer(hidden, batch, past)  # type: ignore[arg-type]  # each has its own kind
-            if feed_forward is not None:
-                hidden = feed_forward(hidden)
             if (end := self.layer_ends.get(index)) is not None:
-                if end.branch is not None and inputs is not None:
-                    hidden = end.branch(hidden, inputs[:, index])
-                hidden.mul_(end.factor)
+                assert feed_forward is not None
+                layer_input = None if inputs is None else inputs[:, index]
+                hidden = end.after(feed_forward, hidden, layer_input)
+            elif feed_forward is not None:
+                hidden = feed_forward(hidden)
             if after_layer is not None:
                 after_layer(hidden)
             if (feature := next(features, None)) is not None:

@@ -37,6 +37,15 @@ class Scale(NamedTuple):
 AnyNorm = Norm | Scale | Foreign
 
 
+def added(residual: Tensor, y: Tensor, norm: AnyNorm | None, factor: Tensor | None) -> Tensor:
+    """`(residual + norm(y)) * factor`. It may overwrite `y`."""
+    if isinstance(norm, Norm):
+        weight, eps, offset = norm
+        return rms_norm(y, weight, eps, weight_offset=offset, residual=residual, scale=factor)
+    total = (y if norm is None else norm(y)).add_(residual)
+    return total if factor is None else total.mul_(factor)
+
+
 class Projection(NamedTuple):
     """Linear layers that share an input; their results lie side by side."""
 
@@ -73,15 +82,19 @@ class Projection(NamedTuple):
             out=out,
         )
 
-    def added_to(self, residual: Tensor, x: Tensor, post_norm: AnyNorm | None = None) -> Tensor:
-        """`residual + post_norm(projection(x))`."""
-        if post_norm is None and self.reduce is None:
+    def added_to(
+        self,
+        residual: Tensor,
+        x: Tensor,
+        post_norm: AnyNorm | None = None,
+        factor: Tensor | None = None,
+    ) -> Tensor:
+        """`(residual + post_norm(projection(x))) * factor`."""
+        if post_norm is None and self.reduce is None and factor is None:
             # In place, since a BLAS would otherwise copy the residual first.
             return self._of(x, residual)
         y = self._of(x)
-        for step in (self.reduce, post_norm):
-            y = y if step is None else step(y)
-        return y.add_(residual)
+        return added(residual, y if self.reduce is None else self.reduce(y), post_norm, factor)
 
     def _of(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         y = fused_linear(x, self.weights, self.biases, residual=residual, out=residual)
@@ -98,9 +111,9 @@ class MLP(NamedTuple):
     down: AnyProjection
     post_norm: AnyNorm | None = None
 
-    def __call__(self, hidden: Tensor) -> Tensor:
-        return self.added_to(hidden, hidden)
+    def __call__(self, hidden: Tensor, factor: Tensor | None = None) -> Tensor:
+        return self.added_to(hidden, hidden, factor)
 
-    def added_to(self, residual: Tensor, x: Tensor) -> Tensor:
+    def added_to(self, residual: Tensor, x: Tensor, factor: Tensor | None = None) -> Tensor:
         inner = self.gate_up.of_normed(x, self.norm, activation=self.activation)
-        return self.down.added_to(residual, inner, self.post_norm)
+        return self.down.added_to(residual, inner, self.post_norm, factor)

@@ -46,8 +46,15 @@ class ForeignProjection(NamedTuple):
         y = self._of(norm(x))
         return y if activation is None else gated(y, activation)
 
-    def added_to(self, residual: Tensor, x: Tensor, post_norm: Function | None = None) -> Tensor:
-        return _added(residual, self._of(x), post_norm)
+    def added_to(
+        self,
+        residual: Tensor,
+        x: Tensor,
+        post_norm: Function | None = None,
+        factor: Tensor | None = None,
+    ) -> Tensor:
+        total = _added(residual, self._of(x), post_norm)
+        return total if factor is None else total.mul_(factor)
 
     def _of(self, x: Tensor) -> Tensor:
         return torch.cat([part(x) for part in self.parts], dim=-1)

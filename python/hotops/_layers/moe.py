@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from hotops._layers.dense import MLP, AnyNorm, Norm, Projection, Reduction
+from hotops._layers.dense import MLP, AnyNorm, Norm, Projection, Reduction, added
 from hotops._layers.foreign import ForeignBlock
 from hotops._ops.linear import linear
 from hotops._ops.moe import ClampedSwiGLU, RoutingRule, SharedExpert, fused_moe
@@ -76,14 +77,16 @@ class MixtureOfExperts(NamedTuple):
         return self.experts(normed, logits, shared_expert, hidden)
 
     def _normed_and_logits(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        if self.experts.routing.scoring == "sigmoid":
-            # These routers are defined in float32, as their scores differ by very little.
+        # Sigmoid routers are defined in float32, as their scores differ by very little.
+        is_sigmoid = self.experts.routing.scoring == "sigmoid"
+        if is_sigmoid and self.router.weights[0].dtype != hidden.dtype:
             normed = self.norm(hidden)
             return normed, linear(normed.float(), self.router.weights[0].float())
         normed = hidden.new_empty(hidden.shape)
         # Rows of 257 logits would be misaligned, and cost a BLAS its fast kernels.
         columns = sum(len(weight) for weight in self.router.weights)
-        logits = hidden.new_empty(len(hidden), columns + -columns % 8)[:, :columns]
+        dtype = torch.float32 if is_sigmoid else hidden.dtype
+        logits = hidden.new_empty(len(hidden), columns + -columns % 8, dtype=dtype)[:, :columns]
         return normed, self.router.of_normed(hidden, self.norm, norm_out=normed, out=logits)
 
 
@@ -93,13 +96,12 @@ class ExpertsBesideMLP(NamedTuple):
     mlp: MLP | ForeignBlock
     router_norm: Norm
     router: Projection
-    logit_scale: float
     experts_norm: AnyNorm
     experts: Experts
     experts_post_norm: AnyNorm
     post_norm: AnyNorm  # of the sum of both
 
-    def __call__(self, hidden: Tensor) -> Tensor:
-        logits = self.router.of_normed(hidden, self.router_norm).mul_(self.logit_scale)
+    def __call__(self, hidden: Tensor, factor: Tensor | None = None) -> Tensor:
+        logits = self.router.of_normed(hidden, self.router_norm)
         mixed = self.experts_post_norm(self.experts(self.experts_norm(hidden), logits))
-        return self.post_norm(self.mlp.added_to(mixed, hidden)).add_(hidden)
+        return added(hidden, self.mlp.added_to(mixed, hidden), self.post_norm, factor)

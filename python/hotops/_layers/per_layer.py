@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from hotops._layers.batch import Batch
-from hotops._layers.dense import AnyNorm, AnyProjection, Norm, Scale
-from hotops._layers.foreign import gated
+from hotops._layers.dense import MLP, AnyNorm, AnyProjection, Norm, Scale
+from hotops._layers.foreign import Function, gated
+from hotops._layers.moe import ExpertsBesideMLP
 
 
 class LayerEmbedding(NamedTuple):
@@ -38,11 +39,19 @@ class InputBranch(NamedTuple):
     output: AnyProjection
     post_norm: AnyNorm
 
-    def __call__(self, hidden: Tensor, layer_input: Tensor) -> Tensor:
+    def __call__(self, hidden: Tensor, layer_input: Tensor, factor: Tensor) -> Tensor:
         halves = torch.cat([self.gate.of_normed(hidden, Scale()), layer_input], dim=1)
-        return self.output.added_to(hidden, gated(halves, self.activation), self.post_norm)
+        return self.output.added_to(hidden, gated(halves, self.activation), self.post_norm, factor)
 
 
 class LayerEnd(NamedTuple):
     factor: Tensor  # of the whole residual stream
     branch: InputBranch | None = None
+
+    def after(self, feed_forward: Function, hidden: Tensor, layer_input: Tensor | None) -> Tensor:
+        """Runs the layer from its feed-forward block on. The last norm applies the factor too."""
+        if self.branch is not None and layer_input is not None:
+            return self.branch(feed_forward(hidden), layer_input, self.factor)
+        if isinstance(feed_forward, MLP | ExpertsBesideMLP):
+            return feed_forward(hidden, self.factor)
+        return feed_forward(hidden).mul_(self.factor)

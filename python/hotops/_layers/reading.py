@@ -384,8 +384,9 @@ class Reader(ABC):
         self, layer: Any, norm: AnyNorm, post_norm: AnyNorm
     ) -> ExpertsBesideMLP:
         router = self.take(layer.router, "scale", "per_expert_scale", "root_size")
-        experts = self.experts(layer)
-        experts = experts._replace(routing=RoutingRule(expert_scales=router.per_expert_scale))
+        logit_scale = len(router.scale) ** -0.5
+        rule = RoutingRule(expert_scales=router.per_expert_scale, logit_scale=logit_scale)
+        experts = self.experts(layer)._replace(routing=rule)
         _check_routing(layer, experts, len(router.per_expert_scale))
         router_norm = self._weightless_norm(router.norm, router.scale)
         projection = Projection(self._unbiased(router.proj))
@@ -399,7 +400,6 @@ class Reader(ABC):
             mlp,
             router_norm,
             projection,
-            len(router.scale) ** -0.5,
             self._any_norm(layer.pre_feedforward_layernorm_2),
             experts,
             self._any_norm(layer.post_feedforward_layernorm_2),

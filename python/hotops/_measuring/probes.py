@@ -52,6 +52,7 @@ def op_arguments(random: Random, tokens: int, sizes: Sizes) -> dict[str, dict[st
     found["fused_linear"] = {"x": x, "weights": [weight], "norm_weight": weight[0]}
     low_rank = {"lora_a": [weight[None, :16]], "lora_b": [weight[None, :, :16]]}
     found["lora"] = {"x": x, "y": x, **low_rank}
+    found["head_linear"] = {"x": x[:, None], "weight": weight[None]}
     found["embedding"] = {"ids": x.new_zeros(tokens, dtype=torch.int64), "weight": weight}
     found |= _cache_arguments(random, found["flash_attn_with_block_tables"])
     found |= _moe_arguments(**found["fused_moe"])
@@ -96,7 +97,14 @@ def _cache_arguments(random: Random, attention: dict[str, Any]) -> dict[str, dic
     caches = {name: attention[name] for name in ("key_cache", "value_cache")}
     store = {"key": key, "value": value, "slot_mapping": order, **caches}
     rope = {"positions": order, "cos_sin_cache": random.normal(tokens, key.shape[-1])}
+    latent = {
+        "rows": random.normal(tokens, 2 * key.shape[-1]),
+        "norm_weight": random.normal(key.shape[-1]),
+        "cache": random.normal(tokens, 1, 1, 2 * key.shape[-1]),
+        "slot_mapping": order,
+    }
     return {
+        "latent_rope_and_cache": latent | rope | {"query": attention["query"]},
         "reshape_and_cache": store,
         "rope_and_cache": store | rope | {"query": attention["query"]},
         "copy_blocks": {"cache": attention["key_cache"], "pairs": order.new_zeros(1, 2)},

@@ -40,7 +40,8 @@ def fused_linear(
 
     Before the product, `norm_weight` applies `rms_norm` to `x`, and `norm_out` receives that input.
     After it, either `activation` ("silu", "gelu" or "gelu_tanh") gates the second half of the
-    columns by the first, or `residual` is added. `out` may be `residual`.
+    columns by the first, or `residual` is added. `out` may be `residual`. With neither, and with
+    plain weights, a float32 `out` receives the sums unrounded.
     """
     require_tensors("fused_linear", x=x, weights=weights, biases=biases)
     if out is None:

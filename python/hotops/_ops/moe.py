@@ -36,6 +36,7 @@ class RoutingRule(NamedTuple):
     topk_groups: int = 1  # only so many of the best groups are chosen from
     scale: float = 1.0  # of the weights, once they are renormalised
     expert_scales: Tensor | None = None  # `[E]`; the same, for each expert
+    logit_scale: float = 1.0  # positive; multiplies the logits of a softmax
 
 
 class ClampedSwiGLU(NamedTuple):

@@ -16,13 +16,18 @@ def rms_norm(
     *,
     weight_offset: float = 0.0,
     gate: Tensor | None = None,
+    residual: Tensor | None = None,
+    scale: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`x / rms(x) * (weight + weight_offset)` over the last axis, times `silu(gate)` if given."""
+    """`x / rms(x) * (weight + weight_offset)` over the last axis, times `silu(gate)` if given.
+
+    In place of a gate, `residual` is added to that, and `scale`, `[1]`, may multiply the sum.
+    """
     if out is None:
         require_tensors("rms_norm", x=x)
         out = x.new_empty(x.shape)
-    _rms_norm(out, x, weight, eps, weight_offset, gate)
+    _rms_norm(out, x, weight, eps, weight_offset, gate, residual, scale)
     return out
 
 

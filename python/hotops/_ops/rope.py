@@ -36,6 +36,7 @@ def rope_and_cache(
     is_neox: bool = True,
     query_norm: Tensor | None = None,
     key_norm: Tensor | None = None,
+    value_norm: Tensor | None = None,
     eps: float = 1e-6,
     weight_offset: float = 0.0,
     k_scale: float = 1.0,
@@ -61,4 +62,5 @@ def rope_and_cache(
         weight_offset,
         k_scale,
         v_scale,
+        value_norm,
     )

@@ -10,6 +10,7 @@ from hotops.reference._attention import flash_attn_with_block_tables, paged_atte
 from hotops.reference._cache import copy_blocks, reshape_and_cache
 from hotops.reference._delta_net import causal_conv1d, fused_delta_net, gated_delta_rule
 from hotops.reference._embedding import embedding
+from hotops.reference._latent import head_linear, latent_rope_and_cache
 from hotops.reference._linear import fused_linear, linear
 from hotops.reference._lora import lora
 from hotops.reference._moe import (
@@ -37,6 +38,8 @@ __all__ = [
     "fused_moe",
     "gated_delta_rule",
     "gelu_and_mul",
+    "head_linear",
+    "latent_rope_and_cache",
     "linear",
     "lora",
     "moe_compute_token_index",

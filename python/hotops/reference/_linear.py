@@ -53,6 +53,8 @@ def fused_linear(
 ) -> Tensor:
     if norm_weight is not None:
         x = rms_norm(x, norm_weight, eps, weight_offset=weight_offset, out=norm_out)
+    if out is not None and out.dtype == torch.float32:
+        x = wide(x)
     absent: list[Tensor | None] = [None] * len(weights)
     pairs = zip(weights, biases or absent, strict=True)
     y = torch.cat([linear(x, weight, bias) for weight, bias in pairs], dim=-1)

@@ -16,7 +16,7 @@ def topk_softmax(
     if rule.scoring == "sigmoid":
         weights, ids = _by_sigmoid(wide(logits), topk, renormalize, rule)
     else:
-        weights, ids = _by_softmax(wide(logits), topk, renormalize)
+        weights, ids = _by_softmax(wide(logits), topk, renormalize, rule.logit_scale)
     if rule.expert_scales is not None:
         weights = weights * rule.expert_scales[ids].to(weights.dtype)
     return weights * rule.scale, ids.int()
@@ -39,11 +39,13 @@ def _by_sigmoid(
     return weights / total, ids[:, :topk]
 
 
-def _by_softmax(logits: Tensor, topk: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+def _by_softmax(
+    logits: Tensor, topk: int, renormalize: bool, scale: float
+) -> tuple[Tensor, Tensor]:
     values, ids = ranked(logits)
     peak = values[:, :1]
     # The comparison keeps a row finite whose peak is not.
-    mass = torch.where(values == peak, 1.0, (values - peak).exp())
+    mass = torch.where(values == peak, 1.0, ((values - peak) * scale).exp())
     total = (mass[:, :topk] if renormalize else mass).sum(-1, keepdim=True)
     return mass[:, :topk] / total, ids[:, :topk]
 

@@ -13,12 +13,18 @@ def rms_norm(
     *,
     weight_offset: float = 0.0,
     gate: Tensor | None = None,
+    residual: Tensor | None = None,
+    scale: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     y = wide(x)
     y = y * (y.square().mean(-1, keepdim=True) + eps).rsqrt() * (weight.to(y.dtype) + weight_offset)
     if gate is not None:
         y = y * silu(wide(gate))
+    if residual is not None:
+        y = rounded(y, x) + residual
+    if scale is not None:
+        y = wide(y) * scale
     return rounded(y, x, out)
 
 

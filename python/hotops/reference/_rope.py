@@ -39,13 +39,14 @@ def rope_and_cache(
     is_neox: bool = True,
     query_norm: Tensor | None = None,
     key_norm: Tensor | None = None,
+    value_norm: Tensor | None = None,
     eps: float = 1e-6,
     weight_offset: float = 0.0,
     k_scale: float = 1.0,
     v_scale: float = 1.0,
 ) -> None:
-    key = key.clone()
-    for x, weight in (query, query_norm), (key, key_norm):
+    key, value = key.clone(), value.clone()
+    for x, weight in (query, query_norm), (key, key_norm), (value, value_norm):
         if weight is not None:
             rms_norm(x, weight, eps, weight_offset=weight_offset, out=x)
     rotary_embedding(positions, query, key, query.shape[-1], cos_sin_cache, is_neox)

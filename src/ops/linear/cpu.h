@@ -68,7 +68,14 @@ class Strip {
 
   // `up_sums` are those of the second half of the weight rows, if the product is gated.
   void write(int64_t row, const float* sums, const float* up_sums) const {
-    T* out = p_.out.template at<T>(row) + first_column_;
+    if (p_.out.dtype == DType::float32) return write_as<float>(row, sums, up_sums);
+    write_as<T>(row, sums, up_sums);
+  }
+
+ private:
+  template <class Result>
+  void write_as(int64_t row, const float* sums, const float* up_sums) const {
+    Result* out = p_.out.template at<Result>(row) + first_column_;
     const T* residual = p_.residual ? p_.residual.template at<T>(row) + first_column_ : nullptr;
     for_each_vector(columns_, [&](int64_t i, auto count) {
       const auto projected = [&](const float* from, const float* bias) {
@@ -86,7 +93,6 @@ class Strip {
     });
   }
 
- private:
   const Product& p_;
   int64_t first_column_;
   int64_t columns_;

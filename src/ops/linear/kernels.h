@@ -41,7 +41,7 @@ struct StackedWeights {
 };
 
 struct LinearProblem : LinearShape {
-  View<1> out, x;  // [rows], then dense, as residual and norm_out are
+  View<1> out, x;  // [rows], then dense, as residual and norm_out are; out may be float32
   StackedWeights weights;
   bool biased = false;
   Activation activation = Activation::none;  // column n is f(row n) * (row n + weight_rows / 2)

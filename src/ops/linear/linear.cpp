@@ -19,10 +19,10 @@ Tensor as_matrix(const Tensor& tensor) {
   return matrix;
 }
 
-LinearMethod method_of(const Call& call, const LinearShape& product, bool normed) {
+LinearMethod method_of(const Call& call, const LinearShape& product, bool normed, bool widens) {
   LinearMethodShape shape{product};
   shape.normed = normed;
-  shape.has_blas = call.has_blas();
+  shape.has_blas = call.has_blas() && !widens;
   const auto methods =
       call.on_gpu() ? candidates(call.hardware(), shape) : candidates(call.cpu_isa(), shape);
   return select_among(call, "linear_method", shape, methods).kind;
@@ -183,7 +183,7 @@ void run_on_matrices(Call& call, const Tensor& out, const Tensor& x,
 
 void check_and_run(Call call, const Tensor& out, const Tensor& x,
                    const std::vector<Tensor>& weights, const std::vector<Tensor>& biases,
-                   const LinearFusions& fusions) {
+                   const LinearFusions& fusions, bool may_widen) {
   const Argument input = call.argument("x", x).floating().rows();
   if (x.size(-1) > kMaxDepth) input.refuse(text("width ", x.size(-1)), "at most 2^30");
   call.require(!weights.empty() && weights.size() <= StackedWeights::kMaxParts, "weights has ",
@@ -205,7 +205,11 @@ void check_and_run(Call call, const Tensor& out, const Tensor& x,
                " rows, needs an even number for an activation");
   call.require(!gated || !fusions.residual, "takes an activation or a residual, not both");
   call.require(!fusions.norm_out || fusions.norm.weight, "norm_out needs a norm_weight");
-  const Tensor result = x.slice(-1, 0, gated ? weight_rows / 2 : weight_rows);
+  Tensor result = x.slice(-1, 0, gated ? weight_rows / 2 : weight_rows);
+  if (may_widen && out.dtype == DType::float32 && !gated && !fusions.residual &&
+      std::none_of(weights.begin(), weights.end(), is_packed)) {
+    result.dtype = DType::float32;
+  }
   call.argument("out", out).like(result).rows().writable({"residual"});
   call.optional("residual", fusions.residual).like(result).rows();
   call.optional("norm_weight", fusions.norm.weight)
@@ -228,13 +232,15 @@ void run_linear(Call& call, const Tensor& out, const Tensor& x, const std::vecto
     return;
   }
 
+  // Neither the BLAS nor Hopper's kernel writes float32 from 16 bits.
+  const bool widens = out.dtype != x.dtype;
   LinearProblem problem;
   problem.dtype = x.dtype;
   problem.rows = x.size(0);
   problem.depth = x.size(-1);
   problem.biased = !biases.empty();
   problem.gated = fusions.activation != Activation::none;
-  problem.mappable = is_mappable(x, weights, problem.gated);
+  problem.mappable = !widens && is_mappable(x, weights, problem.gated);
   problem.parts = static_cast<uint8_t>(weights.size());
   problem.unsplit = unsplit;
   problem.aligned = in_whole_packs(x, fusions.norm.weight, fusions.norm_out);
@@ -246,7 +252,7 @@ void run_linear(Call& call, const Tensor& out, const Tensor& x, const std::vecto
   }
 
   const LinearMethod method =
-      out.elements() > 0 ? method_of(call, problem, normed) : LinearMethod::kernel;
+      out.elements() > 0 ? method_of(call, problem, normed, widens) : LinearMethod::kernel;
   Tensor input = x;
   if (normed) {
     problem.normed = method == LinearMethod::fused_norm;
@@ -274,13 +280,14 @@ void run_linear(Call& call, const Tensor& out, const Tensor& x, const std::vecto
 void linear(Context& context, const Tensor& out, const Tensor& x, const Tensor& weight,
             const Tensor& bias) {
   check_and_run({"linear", context, x.device}, out, x, {weight},
-                bias ? std::vector{bias} : std::vector<Tensor>{}, {});
+                bias ? std::vector{bias} : std::vector<Tensor>{}, {}, /*may_widen=*/false);
 }
 
 void fused_linear(Context& context, const Tensor& out, const Tensor& x,
                   const std::vector<Tensor>& weights, const std::vector<Tensor>& biases,
                   const LinearFusions& fusions) {
-  check_and_run({"fused_linear", context, x.device}, out, x, weights, biases, fusions);
+  check_and_run({"fused_linear", context, x.device}, out, x, weights, biases, fusions,
+                /*may_widen=*/true);
 }
 
 }  // namespace hotops

@@ -78,8 +78,12 @@ HOTOPS_DEVICE void store_pair(const LinearProblem& p, int64_t token, int64_t pai
     out[pair] = from_float<T>(activate(p.activation, first) * second);
     return;
   }
-  out[2 * pair] = from_float<T>(first);
-  if (2 * pair + 1 < p.weight_rows) out[2 * pair + 1] = from_float<T>(second);
+  const auto store = [&](auto* row) {
+    using Result = std::remove_pointer_t<decltype(row)>;
+    row[2 * pair] = from_float<Result>(first);
+    if (2 * pair + 1 < p.weight_rows) row[2 * pair + 1] = from_float<Result>(second);
+  };
+  p.out.dtype == DType::float32 ? store(p.out.at<float>(token)) : store(out);
 }
 
 // Spreads a policy's prefetch over the starts of the rows that the first wave of blocks begins

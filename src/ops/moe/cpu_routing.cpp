@@ -9,8 +9,8 @@ namespace {
 // Marks a logit that is chosen already, or is padding: it is never the largest, and equals nothing.
 constexpr float kTaken = __builtin_nanf("");
 
-HOTOPS_INLINE Floats mass_of(Floats logits, float peak) {
-  return logits == peak ? broadcast(1) : exp(logits - peak);
+HOTOPS_INLINE Floats mass_of(Floats logits, float peak, float scale) {
+  return logits == peak ? broadcast(1) : exp((logits - peak) * scale);
 }
 
 template <class T>
@@ -27,7 +27,7 @@ void route(const TopkProblem& p, int64_t token) {
     const float best = max_in(logits, p.experts);
     const auto expert = static_cast<int>(index_of(best, logits, p.experts));
     if (k == 0) peak = best;
-    const float mass = mass_of(broadcast(best), peak)[0];
+    const float mass = mass_of(broadcast(best), peak, p.logit_scale)[0];
     total += mass;
     *p.ids.at<int32_t>(token, k) = expert;
     *p.weights.at<float>(token, k) = mass;
@@ -36,10 +36,11 @@ void route(const TopkProblem& p, int64_t token) {
   if (!p.renormalize) {
     Floats rest = {};
     for (int i = 0; i < p.experts; i += kLanes)
-      rest += max(Floats{}, mass_of(load(logits + i), peak));
+      rest += max(Floats{}, mass_of(load(logits + i), peak, p.logit_scale));
     total += sum_of(rest);
   }
-  for (int k = 0; k < p.topk; ++k) *p.weights.at<float>(token, k) /= total;
+  for (int k = 0; k < p.topk; ++k)
+    p.write_choice(token, k, *p.ids.at<int32_t>(token, k), *p.weights.at<float>(token, k) / total);
 }
 
 void run_softmax(Call& call, const TopkProblem& p) {
@@ -60,8 +61,8 @@ struct OneLane {
 
 void run_by_rule(Call& call, const RuledTopkProblem& p) {
   share_evenly(call, p.tokens, p.tokens * p.experts * p.topk, [&](int64_t begin, int64_t end) {
-    uint32_t keys[kMaxExperts];
-    for (int64_t token = begin; token < end; ++token) RuledRouter<OneLane>(p, token, keys).route();
+    uint32_t words[2 * kMaxExperts];
+    for (int64_t token = begin; token < end; ++token) RuledRouter<OneLane>(p, token, words).route();
   });
 }
 

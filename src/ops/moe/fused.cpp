@@ -305,11 +305,11 @@ void fused_moe(Context& context, const Tensor& out, const Tensor& x, const Tenso
   const Routing routing{call.scratch(DType::float32, {x.size(0), topk}),
                         call.scratch(DType::int32, {x.size(0), topk})};
   check_ids(call, routing.ids);
-  const TopkProblem router = topk_problem(routing, router_logits, renormalize);
-  const Mixture mixture{out,      x,       experts,
-                        residual, routing, is_default(rule) ? router : TopkProblem{}};
+  const TopkProblem router = topk_problem(routing, router_logits, renormalize, rule);
+  const bool routes_first = !suits_topk_kernel(call, rule);
+  const Mixture mixture{out, x, experts, residual, routing, routes_first ? TopkProblem{} : router};
   check(call, mixture);
-  if (!is_default(rule) && x.elements() > 0) run_topk(call, router, rule);
+  if (routes_first && x.elements() > 0) run_topk(call, router, rule);
   run(call, mixture);
 }
 

@@ -17,15 +17,31 @@ struct TopkProblem : TopkShape {
   View<2> weights;  // float32
   View<2> ids;      // int32
   bool renormalize = true;
+  bool is_sigmoid = false;  // for topk_kernel, only on the GPU and with a selection_bias
+  float logit_scale = 1;
+  float scale = 1;
+  View<1> selection_bias, expert_scales;  // each optional; any floating dtype
+
+  HOTOPS_INLINE float sigmoid_score(int64_t token, int expert) const {
+    const float logit = logits.load(token, expert);
+    return sigmoid(logit != logit ? -kInfinity : logit);
+  }
+
+  // The small term is transformers', for sigmoids that are all zero.
+  HOTOPS_INLINE float sigmoid_divisor(float sum_of_chosen) const {
+    return renormalize ? sum_of_chosen + 1e-20F : 1;
+  }
+
+  HOTOPS_INLINE void write_choice(int64_t token, int k, int expert, float share) const {
+    *ids.at<int32_t>(token, k) = expert;
+    *weights.at<float>(token, k) = share * scale * (expert_scales ? expert_scales.load(expert) : 1);
+  }
 };
 
-// Routing by any rule but the default, which the experts' own kernels can repeat for themselves.
+// Sigmoid routing by any rule.
 struct RuledTopkProblem : TopkProblem {
-  bool is_sigmoid = false;
-  View<1> selection_bias, expert_scales;  // each optional; any floating dtype
   int groups = 1;
   int topk_groups = 1;
-  float scale = 1;
 };
 
 // Ids as the experts of this rank see them.
@@ -101,11 +117,13 @@ extern Kernel<BlasGroupsProblem, BlasGroupsPolicy> blas_groups_kernel;
 extern Kernel<CombineProblem, CombinePolicy> combine_kernel;
 
 // Each builds its step's problem from arguments that are checked already.
-TopkProblem topk_problem(const Routing& out, const Tensor& logits, bool renormalize);
+TopkProblem topk_problem(const Routing& out, const Tensor& logits, bool renormalize,
+                         const RoutingRule& rule);
 SortProblem sort_problem(const TokenIndex& out, const Tensor& ids, int64_t expert_start);
 CombineProblem combine_problem(const Tensor& out, const Tensor& y, const Tensor& weights);
 
-bool is_default(const RoutingRule& rule);
+// Whether topk_kernel routes by this rule. The GPU's kernels for few tokens then can too.
+bool suits_topk_kernel(const Call& call, const RoutingRule& rule);
 void run_topk(Call& call, const TopkProblem& problem, const RoutingRule& rule);
 
 // Takes plain or packed weights, and is gated if they have twice as many rows as out has columns.

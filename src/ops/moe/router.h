@@ -16,16 +16,16 @@ class Router {
         token_(token),
         keys_(words),
         chosen_(words + problem.experts),
-        id_mask_(problem.logits.dtype == DType::float32 ? 0 : kMaxExperts - 1) {
-    const auto key_of = [&](int expert) {
-      const uint32_t key = ordered(p_.logits.load(token, lesser(expert, p_.experts - 1)));
-      return expert < p_.experts ? (key & ~id_mask_) | (~expert & id_mask_) : 0;
-    };
-#pragma unroll
-    for (int i = 0; i < kHeld; ++i) held_[i] = key_of(lane_index() + i * kGroupLanes);
-#pragma unroll 1
-    for (int expert = first_spilled(); expert < p_.experts; expert += kGroupLanes)
-      keys_[expert] = key_of(expert);
+        id_mask_(problem.logits.dtype == DType::float32 || problem.is_sigmoid ? 0
+                                                                              : kMaxExperts - 1) {
+    // The hint keeps this code out of the softmax's way.
+    if (__builtin_expect(p_.is_sigmoid, 0)) {
+      fill([&](int expert) {
+        return p_.sigmoid_score(token, expert) + p_.selection_bias.load(expert);
+      });
+    } else {
+      fill([&](int expert) { return p_.logits.load(token, expert); });
+    }
   }
 
   // Makes the first `count` choices.
@@ -35,17 +35,20 @@ class Router {
 
   // Writes the ids and their weights, once all are chosen.
   HOTOPS_DEVICE void publish() {
+    const auto mass_of_choice = [&](int k) {
+      if (p_.is_sigmoid) return p_.sigmoid_score(token_, static_cast<int>(chosen_[2 * k]));
+      return mass(chosen_[2 * k + 1]);
+    };
     float total = 0;
 #pragma unroll 1
-    for (int k = lane_index(); k < p_.topk; k += kGroupLanes) total += mass(chosen_[2 * k + 1]);
-    if (!p_.renormalize)
+    for (int k = lane_index(); k < p_.topk; k += kGroupLanes) total += mass_of_choice(k);
+    if (!p_.renormalize && !p_.is_sigmoid)
       for_each_key([&](int /*expert*/, uint32_t key) { total += key != 0 ? mass(key) : 0; });
     total = lane_sum(total);
+    if (p_.is_sigmoid) total = p_.sigmoid_divisor(total);
 #pragma unroll 1
-    for (int k = lane_index(); k < p_.topk; k += kGroupLanes) {
-      *p_.ids.at<int32_t>(token_, k) = static_cast<int32_t>(chosen_[2 * k]);
-      *p_.weights.at<float>(token_, k) = mass(chosen_[2 * k + 1]) / total;
-    }
+    for (int k = lane_index(); k < p_.topk; k += kGroupLanes)
+      p_.write_choice(token_, k, static_cast<int>(chosen_[2 * k]), mass_of_choice(k) / total);
   }
 
  private:
@@ -53,6 +56,15 @@ class Router {
   static_assert(kMaxExperts == next_power_of_two(kMaxExperts) && kMaxExperts <= 1 << 13);
 
   HOTOPS_DEVICE static int first_spilled() { return kHeld * kGroupLanes + lane_index(); }
+
+  // Gives each of this lane's experts its key, from the value by which it is chosen.
+  template <class Value>
+  HOTOPS_DEVICE void fill(Value value) {
+    for_each_key([&](int expert, uint32_t& key) {
+      const uint32_t bits = ordered(value(lesser(expert, p_.experts - 1)));
+      key = expert < p_.experts ? (bits & ~id_mask_) | (~expert & id_mask_) : 0;
+    });
+  }
 
   // Over this lane's experts. A key is 0 once chosen.
   template <class Body>
@@ -122,7 +134,7 @@ class Router {
 
   HOTOPS_DEVICE float mass(uint32_t key) const {
     const float logit = logit_of(key);
-    return logit == max_ ? 1 : expf(logit - max_);
+    return logit == max_ ? 1 : expf((logit - max_) * p_.logit_scale);
   }
 
   const TopkProblem& p_;

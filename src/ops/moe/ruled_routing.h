@@ -1,4 +1,4 @@
-// One token's routing by any RoutingRule, the same on the CPU and the GPU.
+// One token's sigmoid routing by any RoutingRule, the same on the CPU and the GPU.
 #pragma once
 
 #include "ops/moe/kernels.h"
@@ -7,58 +7,38 @@
 namespace hotops {
 
 // `Lanes` has kCount, index(), max() and sum(). Expert e is lane e % kCount's, which alone touches
-// keys[e], so no barrier is needed.
+// keys[e], and likewise for choices. So no barrier is needed.
 template <class Lanes>
 class RuledRouter {
  public:
-  HOTOPS_INLINE RuledRouter(const RuledTopkProblem& problem, int64_t token, uint32_t* keys)
-      : p_(problem), token_(token), keys_(keys) {
+  // `words` has room for a word for each expert and each choice.
+  HOTOPS_INLINE RuledRouter(const RuledTopkProblem& problem, int64_t token, uint32_t* words)
+      : p_(problem), token_(token), keys_(words), chosen_(words + problem.experts) {
     for (int expert = Lanes::index(); expert < p_.experts; expert += Lanes::kCount) {
       const float bias = p_.selection_bias ? p_.selection_bias.load(expert) : 0;
-      keys_[expert] = ordered(p_.is_sigmoid ? mass(expert) + bias : logit(expert));
+      keys_[expert] = ordered(p_.sigmoid_score(token, expert) + bias);
     }
   }
 
   HOTOPS_INLINE void route() {
     if (p_.topk_groups < p_.groups) drop_worse_groups();
-    float total = 0;
     uint64_t rank = kAboveAll;
     for (int k = 0; k < p_.topk; ++k) {
       rank = best_below(rank, 0, p_.experts);
-      const int expert = token_of(rank);
-      if (k == 0) peak_ = logit(expert);
-      total += mass(expert);
-      if (k % Lanes::kCount == Lanes::index()) *p_.ids.at<int32_t>(token_, k) = expert;
+      if (k % Lanes::kCount == Lanes::index()) chosen_[k] = token_of(rank);
     }
-    // The small term is transformers', for sigmoids that are all zero.
-    total = p_.renormalize ? total + 1e-20F : p_.is_sigmoid ? 1 : mass_of_all();
+    float total = 0;
+    for (int k = Lanes::index(); k < p_.topk; k += Lanes::kCount)
+      total += p_.sigmoid_score(token_, static_cast<int>(chosen_[k]));
+    total = p_.sigmoid_divisor(Lanes::sum(total));
     for (int k = Lanes::index(); k < p_.topk; k += Lanes::kCount) {
-      const int expert = *p_.ids.at<int32_t>(token_, k);
-      const float scale = p_.expert_scales ? p_.expert_scales.load(expert) : 1;
-      *p_.weights.at<float>(token_, k) = mass(expert) / total * p_.scale * scale;
+      const auto expert = static_cast<int>(chosen_[k]);
+      p_.write_choice(token_, k, expert, p_.sigmoid_score(token_, expert) / total);
     }
   }
 
  private:
   static constexpr uint64_t kAboveAll = ~uint64_t{0};
-
-  HOTOPS_INLINE float logit(int expert) const {
-    const float x = p_.logits.load(token_, expert);
-    return x != x ? -kInfinity : x;
-  }
-
-  HOTOPS_INLINE float mass(int expert) const {
-    const float x = logit(expert);
-    if (p_.is_sigmoid) return 1 / (1 + expf(-x));
-    return x == peak_ ? 1 : expf(x - peak_);
-  }
-
-  HOTOPS_INLINE float mass_of_all() const {
-    float total = 0;
-    for (int expert = Lanes::index(); expert < p_.experts; expert += Lanes::kCount)
-      total += mass(expert);
-    return Lanes::sum(total);
-  }
 
   // This lane's first expert from `begin` on.
   HOTOPS_INLINE static int first_own(int begin) {
@@ -100,7 +80,7 @@ class RuledRouter {
   const RuledTopkProblem& p_;
   int64_t token_;
   uint32_t* keys_;
-  float peak_ = 0;
+  uint32_t* chosen_;
 };
 
 }  // namespace hotops

@@ -40,21 +40,28 @@ bool suits_blas(const Tensor& out, const Tensor& x, const Tensor& weights) {
 
 }  // namespace
 
-TopkProblem topk_problem(const Routing& out, const Tensor& logits, bool renormalize) {
+TopkProblem topk_problem(const Routing& out, const Tensor& logits, bool renormalize,
+                         const RoutingRule& rule) {
   const TopkShape shape{logits.size(0), static_cast<int>(logits.size(1)),
                         static_cast<int>(out.ids.size(1))};
-  return {shape, logits, out.weights, out.ids, renormalize};
+  TopkProblem problem{shape, logits, out.weights, out.ids, renormalize};
+  problem.is_sigmoid = rule.scoring == Scoring::sigmoid;
+  problem.logit_scale = rule.logit_scale;
+  problem.scale = rule.scale;
+  problem.selection_bias = rule.selection_bias;
+  problem.expert_scales = rule.expert_scales;
+  return problem;
 }
 
-bool is_default(const RoutingRule& rule) {
-  return rule.scoring == Scoring::softmax && rule.scale == 1 && !rule.expert_scales;
+bool suits_topk_kernel(const Call& call, const RoutingRule& rule) {
+  if (rule.scoring == Scoring::softmax) return true;
+  return call.on_gpu() && rule.selection_bias && rule.topk_groups == rule.groups;
 }
 
 void run_topk(Call& call, const TopkProblem& problem, const RoutingRule& rule) {
-  if (is_default(rule)) return topk_kernel.run(call, problem);
+  if (suits_topk_kernel(call, rule)) return topk_kernel.run(call, problem);
   ruled_topk_kernel.run(
-      call, {problem, rule.scoring == Scoring::sigmoid, rule.selection_bias, rule.expert_scales,
-             static_cast<int>(rule.groups), static_cast<int>(rule.topk_groups), rule.scale});
+      call, {problem, static_cast<int>(rule.groups), static_cast<int>(rule.topk_groups)});
 }
 
 SortProblem sort_problem(const TokenIndex& out, const Tensor& ids, int64_t expert_start) {
@@ -115,6 +122,10 @@ void check_rule(const Call& call, const RoutingRule& rule, int64_t experts, int6
   call.optional("routing.expert_scales", rule.expert_scales).floating().shape({experts});
   call.require(std::isfinite(rule.scale), "routing.scale is ", rule.scale,
                ", needs a finite number");
+  call.require(rule.logit_scale > 0 && rule.logit_scale < kInfinity, "routing.logit_scale is ",
+               rule.logit_scale, ", needs a positive finite number");
+  call.require(rule.scoring == Scoring::softmax || rule.logit_scale == 1,
+               "routing.scoring is sigmoid, needs softmax for a logit_scale");
   const int64_t groups = rule.groups;
   call.require(rule.scoring == Scoring::sigmoid || (groups == 1 && !rule.selection_bias),
                "routing.scoring is softmax, needs sigmoid for a selection_bias or groups");
@@ -142,7 +153,7 @@ void topk_softmax(Context& context, const Routing& out, const Tensor& logits, in
       .shape({logits.size(0), topk})
       .writable();
   call.argument("ids", out.ids).dtype(DType::int32).shape({logits.size(0), topk}).writable();
-  if (logits.size(0) > 0) run_topk(call, topk_problem(out, logits, renormalize), rule);
+  if (logits.size(0) > 0) run_topk(call, topk_problem(out, logits, renormalize, rule), rule);
 }
 
 void moe_compute_token_index(Context& context, const TokenIndex& out, const Tensor& topk_ids,

@@ -32,7 +32,8 @@ __global__ void route_tokens_by_rule(RuledTopkProblem p) {
   const int64_t token = int64_t{blockIdx.x} * group_count() + group_index();
   await_previous_kernel();
   if (token >= p.tokens) return;
-  RuledRouter<GroupLanes>(p, token, shared_memory<uint32_t>() + group_index() * p.experts).route();
+  uint32_t* words = shared_memory<uint32_t>() + group_index() * topk_words(p.experts, p.topk);
+  RuledRouter<GroupLanes>(p, token, words).route();
 }
 
 void run_by_rule(Call& call, const RuledTopkProblem& problem, const TopkPolicy& policy) {

@@ -15,9 +15,21 @@ void norm_row(const NormProblem& p, int64_t row) {
     });
     x = sum;
   }
+  T* out = p.out.at<T>(row);
   const auto is_zero = [](T value) { return to_float(value) == 0; };
-  const bool gated = p.gate && !(p.keeps_zero_rows && std::all_of(x, x + p.width, is_zero));
-  normalize_row(p.out.at<T>(row), x, p.width, p.factor, gated ? p.gate.at<T>(row) : nullptr);
+  if (p.addend) {
+    const T* addend = p.addend.at<T>(row);
+    const float scale = p.sum_scale ? p.sum_scale.load(0) : 1;
+    normalize_row(out, x, p.width, p.factor, [=](Floats y, int64_t i, auto count) {
+      return rounded<T>(rounded<T>(y) + load(addend + i, count)) * scale;
+    });
+  } else if (p.gate && !(p.keeps_zero_rows && std::all_of(x, x + p.width, is_zero))) {
+    const T* gate = p.gate.at<T>(row);
+    normalize_row(out, x, p.width, p.factor,
+                  [=](Floats y, int64_t i, auto count) { return y * silu(load(gate + i, count)); });
+  } else {
+    normalize_row(out, x, p.width, p.factor);
+  }
 }
 
 void run(Call& call, const NormProblem& p) {

@@ -25,6 +25,8 @@ struct NormProblem : NormShape {
   bool keeps_zero_rows = false;  // even where the gate is NaN, as it may be in padding
   View<1> live_tokens;  // optional, beside a gate: one integer. Later tokens are left alone
   int64_t token_rows = 1;
+  Rows addend;        // optional, and beside neither gate nor residual: added to the rounded result
+  View<1> sum_scale;  // optional, beside an addend: one factor of the rounded sum
 
   HOTOPS_INLINE int64_t live_rows() const {
     if (!live_tokens) return rows;

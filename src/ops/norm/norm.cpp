@@ -12,13 +12,22 @@ NormProblem norm_problem(const Tensor& out, const Tensor& x, const Norm& norm, c
 }
 
 void rms_norm(Context& context, const Tensor& out, const Tensor& x, const Norm& norm,
-              const Tensor& gate) {
+              const Tensor& gate, const Tensor& residual, const Tensor& scale) {
   Call call("rms_norm", context, x.device);
   call.argument("x", x).floating().rows();
   call.argument("weight", norm.weight).dtype_or_float32(x.dtype).shape({x.size(-1)}).dense();
   call.optional("gate", gate).like(x).rows();
-  call.argument("out", out).like(x).rows().writable({"x", "gate"});
-  if (x.elements() > 0) norm_kernel.run(call, norm_problem(out, x, norm, gate));
+  call.optional("residual", residual).like(x).rows();
+  call.optional("scale", scale).floating().shape({1});
+  call.require(!gate || !residual, "takes a gate or a residual, not both");
+  call.require(!scale || residual, "scale needs a residual");
+  call.argument("out", out).like(x).rows().writable({"x", gate ? "gate" : "residual"});
+  if (x.elements() == 0) return;
+  NormProblem problem = norm_problem(out, x, norm, gate);
+  problem.aligned &= in_whole_packs(residual);
+  problem.addend = residual;
+  problem.sum_scale = scale;
+  norm_kernel.run(call, problem);
 }
 
 void fused_add_rms_norm(Context& context, const Tensor& x, const Tensor& residual,

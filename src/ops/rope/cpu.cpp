@@ -40,16 +40,19 @@ void rotate(const RopeProblem& p, T* head, int64_t angles) {
   });
 }
 
-// A key on its way into an FP8 cache is rotated in `spare_head`.
+// A head on its way into an FP8 cache is prepared in `spare_head`.
 template <class T>
 void rope_token(const RopeProblem& p, int64_t token, T* spare_head) {
   const int64_t angles = p.positions.integer(token) * p.cos_sin.stride[0];
-  const auto transform = [&](T* to, const T* from, const NormFactor& norm) {
+  const auto normalise = [&](T* to, const T* from, const NormFactor& norm) {
     if (norm.weight) {
       normalize_row(to, from, p.head_size, norm);
     } else if (to != from) {
       memmove(to, from, p.head_size * sizeof(T));
     }
+  };
+  const auto transform = [&](T* to, const T* from, const NormFactor& norm) {
+    normalise(to, from, norm);
     rotate(p, to, angles);
   };
   for (int head = 0; head < p.query_heads; ++head) {
@@ -65,14 +68,14 @@ void rope_token(const RopeProblem& p, int64_t token, T* spare_head) {
     if (p.fp8_cache) {
       transform(spare_head, key, p.key_norm);
       quantise(p.key_cache.at<Float8>(block, offset, head), spare_head, p.head_size, p.key_scale);
-      quantise(p.value_cache.at<Float8>(block, offset, head), p.value.at<T>(token, head),
-               p.head_size, p.value_scale);
+      normalise(spare_head, p.value.at<T>(token, head), p.value_norm);
+      quantise(p.value_cache.at<Float8>(block, offset, head), spare_head, p.head_size,
+               p.value_scale);
       continue;
     }
     transform(p.slots ? p.key_cache.at<T>(block, offset, head) : key, key, p.key_norm);
     if (!p.slots) continue;
-    memmove(p.value_cache.at<T>(block, offset, head), p.value.at<T>(token, head),
-            p.head_size * sizeof(T));
+    normalise(p.value_cache.at<T>(block, offset, head), p.value.at<T>(token, head), p.value_norm);
   }
 }
 

@@ -20,6 +20,7 @@ struct RopeProblem : RopeShape {
   int64_t position_count = 0;
 
   NormFactor query_norm, key_norm;  // each optional; the normalised head is rounded, then rotated
+  NormFactor value_norm;            // optional
   View<2> value;
   View<1> slots;                   // a negative one skips key and value, not the query
   View<3> key_cache, value_cache;  // [blocks, block_size, heads], then dense

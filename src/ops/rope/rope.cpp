@@ -81,19 +81,15 @@ void rope_and_cache(Context& context, const Tensor& query, const Tensor& key, co
   RopeProblem problem = rotation(call, query, key, rope);
   check_cache_write(call, key, value, cache, slot_mapping);
   const int64_t head_size = query.size(2);
-  call.optional("query_norm", norms.query_weight)
-      .dtype_or_float32(query.dtype)
-      .shape({head_size})
-      .dense();
-  call.optional("key_norm", norms.key_weight)
-      .dtype_or_float32(query.dtype)
-      .shape({head_size})
-      .dense();
-
-  problem.aligned &=
-      in_whole_packs(value, cache.keys, cache.values, norms.query_weight, norms.key_weight);
-  problem.query_norm = Norm{norms.query_weight, norms.eps, norms.weight_offset};
-  problem.key_norm = Norm{norms.key_weight, norms.eps, norms.weight_offset};
+  const auto head_norm = [&](const char* name, const Tensor& weight) {
+    call.optional(name, weight).dtype_or_float32(query.dtype).shape({head_size}).dense();
+    problem.aligned &= in_whole_packs(weight);
+    return Norm{weight, norms.eps, norms.weight_offset};
+  };
+  problem.query_norm = head_norm("query_norm", norms.query_weight);
+  problem.key_norm = head_norm("key_norm", norms.key_weight);
+  problem.value_norm = head_norm("value_norm", norms.value_weight);
+  problem.aligned &= in_whole_packs(value, cache.keys, cache.values);
   problem.value = value;
   problem.slots = slot_mapping;
   problem.key_cache = cache.keys;

@@ -35,7 +35,7 @@ HOTOPS_DEVICE Head<T> find_head(const RopeProblem& p, int64_t token, int head) {
   };
   if (head < p.key_heads) return {p.key.at<T>(token, head), row_in(p.key_cache), p.key_norm};
   head -= p.key_heads;
-  return {p.value.at<T>(token, head), row_in(p.value_cache), {}, false};
+  return {p.value.at<T>(token, head), row_in(p.value_cache), p.value_norm, false};
 }
 
 // Angle i turns (a[i], b[i]) in the NeoX layout, and else the i-th two neighbours of a and b in a
@@ -62,7 +62,8 @@ HOTOPS_DEVICE void rotate(Floats<N>& a, Floats<N>& b, const Floats<N>& cos, cons
 
 // Each would be a miss of its own, one after the other. The position only steers this.
 HOTOPS_DEVICE void prefetch_factors(const RopeProblem& p, int token, int head, int column) {
-  const View<1>& norm = (head < p.query_heads ? p.query_norm : p.key_norm).weight;
+  const NormFactor& stored = head < p.query_heads + p.key_heads ? p.key_norm : p.value_norm;
+  const View<1>& norm = (head < p.query_heads ? p.query_norm : stored).weight;
   const auto hint = [](const View<1>& row, int64_t index) {
     prefetch_line(row.at<char>() + index * size_of(row.dtype));
   };
@@ -92,7 +93,7 @@ __global__ void __launch_bounds__(RopePolicy::kMaxThreads, 4)
   const Head<T> head = find_head<T, Caches>(p, token, place.remainder);
 
   float scale = 1;
-  if (Caches && (p.query_norm.weight || p.key_norm.weight)) {
+  if (Caches && (p.query_norm.weight || p.key_norm.weight || p.value_norm.weight)) {
     float squares = 0;
 #pragma unroll 2
     for (int column = lane * N; column < width; column += lanes * N) {
