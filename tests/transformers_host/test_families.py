@@ -9,8 +9,8 @@ import transformers
 import hotops
 from hotops import _control
 from hotops._models.published import config_for
-from hotops._models.shapes import SHAPES
 from hotops._transformers.preview import preview
+from published_configs import PUBLISHED
 from tiny_models import (
     announced,
     assert_close,
@@ -152,81 +152,6 @@ def test_a_patched_checkpoint_is_saved_as_it_was(tmp_path, family):
         logits_in_pieces(loaded, INPUTS, PIECES)[0] - logits_in_pieces(model, INPUTS, PIECES)[0]
     ).abs()
     assert errors.median() < 0.02
-
-
-# The settings of published configs, where they are not the defaults of transformers' classes.
-_DEEPSEEK = dict(
-    aux_loss_alpha=0.001,
-    ep_size=1,
-    moe_layer_freq=1,
-    num_nextn_predict_layers=1,
-    scoring_func="sigmoid",
-    seq_aux=True,
-    topk_method="noaux_tc",
-    max_position_embeddings=163_840,
-    rope_scaling=dict(
-        type="yarn",
-        factor=40,
-        mscale=1.0,
-        mscale_all_dim=1.0,
-        original_max_position_embeddings=4096,
-    ),
-)
-_GEMMA4 = dict(use_bidirectional_attention="vision", final_logit_softcapping=30.0)
-PUBLISHED = {
-    "DeepSeek-V3": dict(_DEEPSEEK, model_type="deepseek_v3"),
-    "Kimi-K2": dict(
-        _DEEPSEEK,
-        model_type="kimi_k2",
-        n_routed_experts=384,
-        n_group=1,
-        topk_group=1,
-        first_k_dense_replace=1,
-        num_attention_heads=64,
-        num_key_value_heads=64,
-        routed_scaling_factor=2.827,
-    ),
-    "GLM-4.5-Air": dict(
-        model_type="glm4_moe",
-        head_dim=128,
-        attention_bias=True,
-        partial_rotary_factor=0.5,
-        num_nextn_predict_layers=1,
-    ),
-    "GLM-4.7-Flash": SHAPES["glm-4.7-flash"]
-    | dict(
-        topk_method="noaux_tc",
-        first_k_dense_replace=1,
-        partial_rotary_factor=1.0,
-        num_nextn_predict_layers=1,
-    ),
-    "gpt-oss-20b": SHAPES["gpt-oss-20b"] | dict(experts_per_token=4, initial_context_length=4096),
-    "Gemma-4-26B-A4B": SHAPES["gemma-4-26b-a4b"] | _GEMMA4,
-    "Gemma-4-E4B": dict(model_type="gemma4_text", hidden_size=2560, num_kv_shared_layers=2),
-    "Phi-4": SHAPES["phi-4"] | dict(attention_bias=False, embd_pdrop=0.0, sliding_window=None),
-    "Qwen3-VL-8B": SHAPES["qwen3-vl-8b"]
-    | dict(
-        rope_parameters=dict(
-            rope_type="default", rope_theta=5e6, mrope_section=[24, 20, 20], mrope_interleaved=True
-        )
-    ),
-    "Granite-3.3-8B": dict(
-        model_type="granite",
-        attention_multiplier=2**-7,
-        embedding_multiplier=12.0,
-        logits_scaling=16.0,
-        residual_multiplier=0.22,
-        tie_word_embeddings=True,
-    ),
-    "Ministral-3-3B": dict(model_type="ministral3", hidden_size=3072, tie_word_embeddings=True),
-    "Qwen3-Next": dict(
-        model_type="qwen3_next",
-        full_attention_interval=4,
-        partial_rotary_factor=0.25,
-        use_sliding_window=False,
-    ),
-    "Qwen1.5-MoE": dict(model_type="qwen2_moe", max_window_layers=21, norm_topk_prob=False),
-}
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
