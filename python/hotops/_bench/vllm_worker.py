@@ -1,5 +1,6 @@
 """What `hotops bench vllm` adds to vLLM's workers: random weights, and a look at the back ends."""
 
+import math
 import zlib
 from typing import Any
 
@@ -17,9 +18,10 @@ from hotops._models.recipes import GROUP_SIZE, recipe_of
 from hotops._packed import PackedWeight
 from hotops._vllm.coverage import RANDOM_WEIGHTS, is_drafter, is_packed
 from hotops._vllm.releases import uses_second_runner
-from hotops._vllm.report import WHOLE
+from hotops._vllm.report import WHOLE, Report
 
 _NVFP4_GROUP_SCALE = 256
+_MXFP4_EXPONENT = 127 + round(math.log2(SPREAD / CODE_SPREADS["e2m1"]))
 # vLLM's parameters that have one value throughout, by the ends of their names.
 _CONSTANTS = {
     "input_scale": 16 / 448,
@@ -28,7 +30,12 @@ _CONSTANTS = {
     "weight_scale_inv": SPREAD / CODE_SPREADS["e4m3"],
     "scales": SPREAD / CODE_SPREADS["int4"],
     "qzeros": 0x77777777,  # GPTQ stores each zero point less one.
+    "e_score_correction_bias": 0.0,
+    "router.scale": 1.0,
+    "router.per_expert_scale": 1.0,
 }
+# The scales of groups that take one byte each.
+_BYTE_SCALES = {torch.float8_e4m3fn: _NVFP4_GROUP_SCALE, torch.uint8: _MXFP4_EXPONENT}
 _CACHE_SCALES = (".q_scale", ".k_scale", ".v_scale", ".prob_scale")
 
 
@@ -67,12 +74,11 @@ def _fill(name: str, weight: Tensor, spread: float) -> None:
     """In any of the built-in shapes' formats, the weights get a spread of about `spread`."""
     generator = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
     constant = next((value for end, value in _CONSTANTS.items() if name.endswith(end)), None)
-    is_fp8 = weight.dtype == torch.float8_e4m3fn
     if constant is not None:
-        weight.fill_(_NVFP4_GROUP_SCALE if is_fp8 else constant)
+        weight.fill_(_BYTE_SCALES.get(weight.dtype, constant))
     elif name.endswith("g_idx"):
         weight.copy_(torch.arange(weight.shape[-1]) // GROUP_SIZE)
-    elif is_fp8:
+    elif weight.dtype == torch.float8_e4m3fn:
         weight.view(torch.uint8).copy_(random_codes("e4m3", weight.shape, generator))
     elif weight.is_floating_point():
         weight.normal_(std=spread, generator=generator)
@@ -120,7 +126,8 @@ class Inspector:
         left = _why_left(model)
         if not left and getattr(self.vllm_config.speculative_config, "method", None) == "mtp":
             left = _why_left(self.model_runner.get_draft_model())
-        return {"backends": backends, "left": left}
+        modules = getattr(model, "hotops_report", Report()).module_rows()
+        return {"backends": backends, "left": left, "modules_left": modules}
 
 
 def _why_left(model: Any) -> str | None:

@@ -127,6 +127,8 @@ def print_report(report: dict[str, Any]) -> None:
     ]
     rows.append(["seconds to start", *(outcome(x, "start_seconds") for x in engines.values())])
     print_table(["tokens/s", *engines], rows, numeric=list(engines))
+    for module, reason in engines["hotops"].get("modules_left", {}).items():
+        print(f"hotops left {module} to vLLM: {reason}")
     for peer in peers:
         if backends := engines[peer].get("backends"):
             print(f"The back ends of {peer} {report['versions']['vllm']}: {listed(backends)}")

@@ -130,7 +130,8 @@ def offer_any_draft_layer(model: Any, name: str, quantize: str | None) -> None:
 
 def embedding_spread(config: Any) -> float:
     """Unless a token outweighs what the layers add to it, all tokens go to the same experts."""
-    return 0.02 if config.tie_word_embeddings else float(config.num_hidden_layers**0.5)
+    is_tied = getattr(config, "tie_word_embeddings", False)  # Qwen3-VL's decoder does not say.
+    return 0.02 if is_tied else float(config.num_hidden_layers**0.5)
 
 
 def weight_bytes(model: torch.nn.Module) -> int:

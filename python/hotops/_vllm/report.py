@@ -38,9 +38,13 @@ class Report:
         else:
             self.replaced[part] = 1
 
+    def module_rows(self) -> dict[str, str]:
+        """The modules that stay vLLM's, and why, with the same one of all layers in one row."""
+        return _grouped(self.modules_left)
+
     def rows(self) -> dict[str, str]:
         """Each part, and what runs it."""
-        left = _grouped(self.modules_left) | self.left
+        left = self.module_rows() | self.left
         rows = {part: f"hotops ({count})" for part, count in self.replaced.items()}
         return rows | {part: f"vLLM: {reason}" for part, reason in left.items()}
 
