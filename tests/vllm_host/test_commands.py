@@ -8,8 +8,13 @@ import sys
 import pytest
 import torch
 
+from hotops._bench import vllm_worker
 from hotops._cli import main
 from hotops._layers.families import FAMILIES
+from hotops._measuring.random_packed import CODE_SPREADS, SPREAD
+from hotops._models.loading import embedding_spread
+from hotops._models.shapes import shape_config
+from hotops._vllm import releases
 from hotops._vllm.report import BLOCKS, SAMPLING, WHOLE
 from tiny_models import text_config
 from vllm_host.engines import HAS_RUNNER, cpu_only, with_libraries
@@ -34,7 +39,8 @@ def test_doctor_builds_a_model_of_each_family():
     for name, parts in report["models"].items():
         if name == "Qwen3-Next" and not is_float32:
             assert "--mamba-ssm-cache-dtype float32" in parts.pop("model.layers.*.linear_attn (3)")
-        if name in ("DeepSeek-V3", "Kimi-K2", "GLM-4.7-Flash"):
+        is_latent = name in ("DeepSeek-V3", "Kimi-K2", "GLM-4.7-Flash")
+        if is_latent and not releases.installed().runs_latent_attention:
             assert "latent attention" in parts.pop("model.layers.*.self_attn (4)")
             assert parts[BLOCKS["moe"]] == "hotops", name
         else:
@@ -66,6 +72,16 @@ def test_doctor_when_the_plugin_is_off(capfd, monkeypatch, tmp_path):
     monkeypatch.setenv("HOTOPS_DISABLE", "1")
     assert main(["doctor", str(tmp_path)]) == 0
     assert "vLLM: HOTOPS_DISABLE is 1" in capfd.readouterr().out
+
+
+def test_random_weights_of_the_built_in_shapes():
+    scales, bias = torch.empty(4, dtype=torch.uint8), torch.empty(4)
+    vllm_worker._fill("experts.w13_weight_scale", scales, SPREAD)
+    spreads = 2.0 ** (scales - 127.0) * CODE_SPREADS["e2m1"]  # MXFP4 stores exponents.
+    assert (spreads / SPREAD).log2().abs().max() <= 0.5
+    vllm_worker._fill("gate.e_score_correction_bias", bias, SPREAD)
+    assert not bias.any()
+    assert embedding_spread(shape_config("qwen3-vl-8b", layers=4)) == 2
 
 
 @cpu_only

@@ -37,7 +37,7 @@ through_transformers = pytest.mark.skipif(
     releases.version() in ("0.25.1", "0.32.0"),
     reason="this back end changes transformers' classes, which the other tests need",
 )
-LATENT = ["deepseek_v3", "glm4_moe_lite", "kimi_k2"]
+LATENT = ["deepseek_v3", "glm4_moe_lite", "kimi_k2"]  # They have a file of their own.
 EVERY_FAMILY = [
     pytest.param(name, marks=[through_transformers] * name.startswith(("olmo", "smollm")))
     for name in FAMILIES
@@ -46,7 +46,7 @@ EVERY_FAMILY = [
 # vLLM refuses to build narrower experts, and on CUDA narrower heads for the last two.
 _EXPERTS = dict(hidden_size=96, moe_intermediate_size=64)
 AS_VLLM_BUILDS = {
-    **dict.fromkeys(["glm4_moe", *LATENT], _EXPERTS),
+    "glm4_moe": _EXPERTS,
     "gemma4_text": dict(
         _EXPERTS, head_dim=32, global_head_dim=64, use_bidirectional_attention=None
     ),
@@ -66,26 +66,6 @@ def test_mixed_batches_of_chunked_prompts(tmp_path, family):
     assert {"fused_linear", "linear", "paged_attention", "flash_attn_with_block_tables"} <= ops
     assert ("fused_delta_net" in ops) == family.startswith(("qwen3_5", "qwen3_next"))
     assert "fused_moe" in ops or family not in AS_VLLM_BUILDS
-
-
-@pytest.mark.parametrize("family", LATENT[:2])
-def test_latent_attention_stays_vllms_between_hotops_blocks(tmp_path, monkeypatch, family):
-    monkeypatch.setenv("VLLM_MLA_DISABLE", "1")  # Its kernels take only the published sizes.
-    saved = checkpoint(
-        tmp_path,
-        family,
-        **AS_VLLM_BUILDS[family],
-        attention_bias=False,
-        rope_interleave=True,
-        qk_nope_head_dim=24,
-    )
-    with _control.trace() as launches, engine(saved) as llm:
-        left = report_of(llm).modules_left
-        outputs = generate(llm, prompts([1, 70, 5]))
-    assert list(left) == [f"model.layers.{index}.self_attn" for index in range(2)]
-    assert all("latent attention" in reason for reason in left.values())
-    assert "ruled_topk" in {launch.kernel for launch in launches}
-    assert_right(saved, outputs)
 
 
 @verifies_drafts

@@ -29,7 +29,7 @@ _SIGMOID_EXPERTS = """
     norm_topk_prob num_experts_per_tok output_router_logits routed_scaling_factor topk_group
 """
 _LATENT = """
-    kv_lora_rank mlp_layer_types moe_layer_freq q_lora_rank qk_head_dim qk_nope_head_dim
+    ep_size kv_lora_rank mlp_layer_types moe_layer_freq q_lora_rank qk_head_dim qk_nope_head_dim
     partial_rotary_factor qk_rope_head_dim rope_interleave scoring_func topk_method v_head_dim
 """
 _GPT_OSS = """

@@ -37,6 +37,7 @@ ACTIVATIONS = {
 
 # The linear layers of each role, for each way in which an engine may have fused them.
 _QKV = (["qkv_proj"], ["q_proj", "k_proj", "v_proj"])
+_LOW_RANK_QKV = (["fused_qkv_a_proj"], ["q_a_proj", "kv_a_proj_with_mqa"])
 _GATE_UP = (["gate_up_proj"], ["gate_proj", "up_proj"])
 _QKV_Z_B_A = (
     ["in_proj_qkvz", "in_proj_ba"],
@@ -185,6 +186,10 @@ class Reader(ABC):
 
     def rotates(self, attention: Any) -> bool:
         return not self.family.optional_rope or bool(attention.use_rope)
+
+    def rotates_neighbours(self, attention: Any) -> bool:
+        """Of latent attention."""
+        return bool(attention.config.rope_interleave)
 
     def delta_net(self, module: Any, norm: AnyNorm, post_norm: AnyNorm | None) -> DeltaNet:
         self.take(module, "A_log", "dt_bias")
@@ -339,11 +344,12 @@ class Reader(ABC):
             up.view(-1, key_size + module.v_head_dim, rank),
             key_size,
             rotated,
-            bool(module.config.rope_interleave),
+            self.rotates_neighbours(module),
             query_up,
         )
-        query = module.q_a_proj if query_up else module.q_proj
-        return [query, module.kv_a_proj_with_mqa], {"latent": latent}
+        if query_up is None:
+            return [module.q_proj, module.kv_a_proj_with_mqa], {"latent": latent}
+        return _in_role(module, _LOW_RANK_QKV), {"latent": latent}
 
     def _weightless_norm(self, module: Any, factors: Tensor) -> Norm:
         """A norm that has no weights of its own, followed by a product with `factors`."""

@@ -96,8 +96,6 @@ def loaded_weight(
         pieces = _rounded(pieces, like.shape, quantize)
     is_float32 = name.endswith(_IN_FLOAT32)
     weight = gathered(name, pieces, like.float() if is_float32 else like, device, encodings)
-    if name.endswith(_NEVER_PACKED) and isinstance(weight, PackedWeight):
-        return weight.dequantize()
     return by_rows(checkpoint.config, name, weight)
 
 
@@ -188,7 +186,10 @@ def gathered(
             rest = rest[piece.numel() :]
     assert len(rest) == 0
     out = out.to(device)
-    return PackedWeight(out, format, like.dtype) if isinstance(first, Quantised) else out
+    if not isinstance(first, Quantised):
+        return out
+    packed = PackedWeight(out, format, like.dtype)
+    return packed.dequantize() if name.endswith(_NEVER_PACKED) else packed
 
 
 def set_weight(model: Any, name: str, weight: Tensor) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hotops._layers.families import FAMILIES, NAMES, family_of
+from hotops._layers.families import NAMES, family_of
 from hotops._loading.pieces import Piece, nibbles
 from hotops._packed import Quantised
 
@@ -78,13 +78,6 @@ class Layer(NamedTuple):
 
     def refuse(self, suffix: str, got: str) -> Exception:
         return ValueError(f"{self.name}.{suffix} has {got}")
-
-
-def require_packable(config: Any) -> None:
-    """Of a model that vLLM builds."""
-    require_loadable(config, getattr(config, "quantization_config", None))
-    if FAMILIES[config.get_text_config().model_type].latent_attention:
-        raise UnknownSchemeError("vLLM's latent attention needs its own form of them")
 
 
 def require_loadable(config: Any, described: Any) -> None:

@@ -53,6 +53,8 @@ class Metadata(NamedTuple):
     longest_context: int
     checkpoints: Tensor | None = None
     is_uniform: bool = False  # a delta net verifies drafts, and as many for each sequence
+    # `cu_seqlens`, and bounds on `seq_lens`. None in a graph that must serve any batch.
+    on_host: tuple[Tensor, Tensor] | None = None
 
 
 @_inheriting_no_capability
@@ -87,6 +89,17 @@ class MetadataBuilder(AttentionMetadataBuilder):
 
     def update_draft_decode_metadata(self, metadata: Metadata) -> None:
         """The drafter has already advanced the buffers that it consists of."""
+
+
+class _LatentMetadataBuilder(MetadataBuilder):
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, **_: Any) -> Metadata:
+        common, metadata = common_attn_metadata, super().build(0, common_attn_metadata)
+        most_captured = self.vllm_config.compilation_config.max_cudagraph_capture_size
+        if self.graphs_serve_any_batch and common.num_actual_tokens <= most_captured:
+            return metadata
+        return metadata._replace(
+            on_host=(common.query_start_loc_cpu, common.seq_lens_cpu_upper_bound)
+        )
 
 
 class _StateMetadataBuilder(MetadataBuilder):
@@ -245,6 +258,18 @@ class PagedBackend(AttentionBackend):
 
     @classmethod
     def supports_sliding_window(cls) -> bool:
+        return True
+
+
+class LatentBackend(PagedBackend):
+    """Its cache has one head, whose key and value are the halves of a latent row."""
+
+    @staticmethod
+    def get_builder_cls() -> type:
+        return _LatentMetadataBuilder
+
+    @classmethod
+    def is_mla(cls) -> bool:
         return True
 
 

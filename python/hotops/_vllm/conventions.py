@@ -13,7 +13,11 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPast
 from vllm.distributed import get_pp_group
-from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding, RotaryEmbedding
+from vllm.model_executor.layers.rotary_embedding import (
+    DeepseekScalingRotaryEmbedding,
+    MRotaryEmbedding,
+    RotaryEmbedding,
+)
 from vllm.sequence import IntermediateTensors
 
 from hotops._layers.batch import QUERY_SCALES, QueryGrowth
@@ -165,9 +169,11 @@ class _VllmClasses(Convention):
         looks_up_a_table = type(rope).forward_native in (
             RotaryEmbedding.forward_native,
             MRotaryEmbedding.forward_native,
+            DeepseekScalingRotaryEmbedding.forward_native,
         )
         require(looks_up_a_table, attention, f"rotates with {type(rope).__name__}")
-        require(rope.is_neox_style, attention, "rotates neighbouring columns together")
+        has_known_pairs = rope.is_neox_style or self.family.latent_attention
+        require(has_known_pairs, attention, "rotates neighbouring columns together")
         name = str(id(rope))  # vLLM shares a module between layers that rotate alike.
         self._ropes[name] = rope
         return name

@@ -8,7 +8,8 @@ from vllm import envs
 from vllm.config import CompilationMode
 
 from hotops import _control
-from hotops._loading.schemes import Scheme, UnknownSchemeError, require_packable
+from hotops._layers.families import family_of
+from hotops._loading.schemes import Scheme, UnknownSchemeError, require_loadable
 from hotops._ops.lora import MOST_RANK
 from hotops._vllm import releases
 
@@ -22,7 +23,8 @@ _INDEPENDENT_DRAFTERS = ("ngram", "ngram_gpu", "suffix", "eagle", "eagle3", "dra
 _OUTSIDE_EXPERTS = frozenset(
     """
     q_proj k_proj v_proj qkv_proj o_proj out_proj in_proj_qkv in_proj_z in_proj_qkvz in_proj_b
-    in_proj_a in_proj_ba embed_tokens lm_head
+    in_proj_a in_proj_ba q_a_proj q_b_proj kv_a_proj_with_mqa kv_b_proj fused_qkv_a_proj
+    embed_tokens lm_head
     """.split()  # noqa: SIM905
 )
 _UNFOLLOWED_SPECULATION = (
@@ -71,6 +73,30 @@ def attention_obstacle(config: Any) -> str | None:
             "lets an image's tokens see each other": config.model_config.is_mm_prefix_lm,
             "has its cache split between ranks": (
                 config.parallel_config.decode_context_parallel_size > 1
+            ),
+        }
+    )
+
+
+def has_latent_attention(config: Any) -> bool:
+    family = family_of(config.model_config.hf_text_config)
+    return family is not None and family.latent_attention
+
+
+def latent_obstacle(config: Any) -> str | None:
+    """Why the whole block stays vLLM's, whose own back ends need its projections too."""
+    if not releases.installed().runs_latent_attention:
+        return f"is latent attention, which hotops does not run in vLLM {releases.version()}"
+    model, cache, lora = config.model_config, config.cache_config.cache_dtype, config.lora_config
+    targets = lora and lora.target_modules
+    return attention_obstacle(config) or _those_that_hold(
+        {
+            "is built without its latent cache": not model.use_mla,
+            "has the prefill back end that you chose": config.attention_config.mla_prefill_backend,
+            f"has a KV cache in {cache}": cache not in ("auto", str(model.dtype).split(".")[1]),
+            "scales its result down in float16": model.dtype == torch.float16,
+            "may be given LoRA adapters on kv_b_proj; --lora-target-modules can rule that out": (
+                lora and (targets is None or any(x.endswith("kv_b_proj") for x in targets))
             ),
         }
     )
@@ -178,7 +204,8 @@ def scheme_of(config: Any) -> Scheme:
         raise UnknownSchemeError("vLLM quantises them as it loads them")
     if described["quant_method"].startswith("modelopt"):  # vLLM appends the algorithm.
         described = described | {"quant_method": "modelopt"}
-    require_packable(config.model_config.hf_text_config)
+    text = config.model_config.hf_text_config
+    require_loadable(text, getattr(text, "quantization_config", None))
     return Scheme(described)
 
 
@@ -191,12 +218,14 @@ def _packing_obstacle(config: Any) -> str | None:
         return str(reason)
     load_format, cache = config.load_config.load_format, config.cache_config.cache_dtype
     experts = config.model_config.is_moe and experts_obstacle(config)
+    latent = has_latent_attention(config) and latent_obstacle(config)
     return _those_that_hold(
         {
             f"the load format is {load_format}": load_format not in _PACKABLE_LOAD_FORMATS,
             f"the KV cache is {cache}": cache not in ("auto", "float16", "bfloat16", *FP8_CACHES),
             **{f"attention {why}": holds for why, holds in _scale_obstacles(config).items()},
             f"a block {experts}": experts,
+            f"attention {latent}": latent,
             **_drafter_packing_obstacles(config),
             "vLLM has chosen their kernels": config.quant_config and not is_packed(config),
         }

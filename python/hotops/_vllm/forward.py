@@ -17,6 +17,8 @@ from hotops._vllm.acceptance import Acceptance
 from hotops._vllm.adapters import TokenMapping
 from hotops._vllm.backends import Metadata
 from hotops._vllm.conventions import Convention
+from hotops._vllm.coverage import latent_obstacle
+from hotops._vllm.latent_parts import Splitter
 from hotops._vllm.pasts import pasts_of, throwaway_past
 from hotops._vllm.reading import VllmReader, is_hooked
 from hotops._vllm.report import logger
@@ -51,6 +53,9 @@ class FusedForward:
         self._convention, self._obstacles, self._left = convention, obstacles, set(left)
         self._reader = reader
         self._adapters = TokenAdapters()
+        self._splitter = None
+        if convention.family.latent_attention and not latent_obstacle(convention.config):
+            self._splitter = Splitter(convention.config, self._adapters)
         self._tapes: dict[tuple[int, bool], _TapedStep] = {}
         # A tape cannot repeat an exchange between ranks, nor the Python of vLLM's modules.
         self._may_tape = get_tensor_model_parallel_world_size() == 1 and not left
@@ -102,16 +107,18 @@ class FusedForward:
                     name,
                 )
 
-    def _layers(self, hidden: Tensor, batch: Batch, pasts: Sequence[Past]) -> Tensor:
-        norm = self.decoder.norm or Tensor.detach
+    def _layers(
+        self, decoder: Decoder, hidden: Tensor, batch: Batch, pasts: Sequence[Past]
+    ) -> Tensor:
+        norm = decoder.norm or Tensor.detach
         if self.taps is not None:
-            return norm(self.taps.run(self.decoder, hidden, batch, pasts))
+            return norm(self.taps.run(decoder, hidden, batch, pasts))
         # vLLM's modules take the number of tokens from its context, and adapters go by the row.
         needs_all_rows = self._left or self._adapters.indices is not None
         if not self.only_ends_are_read or batch.cu_seqlens is None or needs_all_rows:
-            return norm(self.decoder(hidden, batch, pasts))
+            return norm(decoder(hidden, batch, pasts))
         ends = batch.cu_seqlens[1:].long() - 1
-        return hidden.index_copy_(0, ends, norm(self.decoder.at_ends(hidden, batch, pasts, ends)))
+        return hidden.index_copy_(0, ends, norm(decoder.at_ends(hidden, batch, pasts, ends)))
 
     def _step(
         self,
@@ -120,7 +127,7 @@ class FusedForward:
         features: Sequence[Tensor],
         metadata: Sequence[Metadata | None],
     ) -> Tensor:
-        batch = Batch(*self._rope(positions), image_features=features)
+        decoder, batch = self.decoder, Batch(*self._rope(positions), image_features=features)
         groups = list(filter(None, metadata))
         if ragged := next((group for group in groups if not group.is_decode), None):
             batch = batch._replace(
@@ -129,14 +136,19 @@ class FusedForward:
                 longest_context=ragged.longest_context,
                 uniform=any(group.is_uniform for group in groups),
             )
-        return self._layers(hidden, batch, pasts_of(self.keepers, metadata, self.acceptance))
+            if self._splitter is not None:
+                decoder = self._splitter.split(decoder, batch, metadata)
+        pasts = pasts_of(self.keepers, metadata, self.acceptance)
+        return self._layers(decoder, hidden, batch, pasts)
 
     def _measure(self, hidden: Tensor, positions: Tensor) -> Tensor:
         """Runs every op without a cache, so that vLLM sees the memory that a step takes."""
         cu_seqlens = torch.arange(2, device=hidden.device) * len(hidden)
         batch = Batch(*self._rope(positions), cu_seqlens, len(hidden))
+        if self._splitter is not None:
+            batch = batch._replace(longest_context=self._splitter.most_expanded)
         pasts = [throwaway_past(layer.mixer, hidden) for layer in self.decoder.layers]
-        return self._layers(hidden, batch, pasts)
+        return self._layers(self.decoder, hidden, batch, pasts)
 
     def _taped_step(
         self,

@@ -41,12 +41,15 @@ class StateKeeper(MambaBase):
 
 def install_keepers(decoder: Decoder, layers: list[Any], config: Any) -> list[Any]:
     """One for each layer, or None where the cache stays the business of vLLM's code."""
-    keepers = []
+    keepers, by_name = [], config.compilation_config.static_forward_context
     for (mixer, _), layer in zip(decoder.layers, layers, strict=True):
         keeper = None
         if isinstance(mixer, DeltaNet):
             keeper = StateKeeper(mixer_of(layer))
-            config.compilation_config.static_forward_context[keeper.layer_name] = keeper
+            by_name[keeper.layer_name] = keeper
+        elif isinstance(mixer, Attention) and mixer.latent is not None:
+            keeper = mixer_of(layer).mla_attn.mla_attn
+            by_name[keeper.layer_name] = keeper
         elif isinstance(mixer, Attention) and mixer.attend is None:
             keeper = mixer_of(layer).attn
             keeper.attn_backend = PagedBackend

@@ -2,12 +2,13 @@
 
 import functools
 import inspect
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from vllm.model_executor.model_loader import utils as loading
 
 from hotops._layers.families import NAMES, family_of
-from hotops._vllm import fp8_cache, releases
+from hotops._vllm import coverage, fp8_cache, releases
 from hotops._vllm.coverage import MTP_LAYERS, is_drafter, is_packed, model_obstacle
 from hotops._vllm.report import logger
 
@@ -46,20 +47,30 @@ def _say_uncovered(model_type: str) -> None:
     logger.info("hotops leaves this %r model to vLLM; it covers %s", model_type, NAMES)
 
 
+def _keeping_latent_caches(model: Any, config: Any) -> AbstractContextManager[None]:
+    is_latent = coverage.has_latent_attention(config)
+    if not is_latent or model_obstacle(config) or coverage.latent_obstacle(config):
+        return nullcontext()
+    from hotops._vllm.latent_keeper import with_latent_keepers
+
+    return with_latent_keepers(model, config)
+
+
 @functools.cache
 def _offering_subclass(original: Any, is_mtp: bool = False) -> type:
     def build(self: Any, *, vllm_config: Any, prefix: str = "", **options: Any) -> None:
         from hotops._vllm.adoption import adopt, adopt_drafter
 
-        with fp8_cache.on_hotops_backend(vllm_config):
-            original.__init__(self, vllm_config=vllm_config, prefix=prefix, **options)
-        if prefix:  # The model round this one is offered when it is complete.
-            return
-        if is_packed(vllm_config):
-            from hotops._vllm.packing import pack_when_loaded
+        with nullcontext() if prefix else _keeping_latent_caches(self, vllm_config):
+            with fp8_cache.on_hotops_backend(vllm_config):
+                original.__init__(self, vllm_config=vllm_config, prefix=prefix, **options)
+            if prefix:  # The model round this one is offered when it is complete.
+                return
+            if is_packed(vllm_config):
+                from hotops._vllm.packing import pack_when_loaded
 
-            pack_when_loaded(self, vllm_config)
-        self.hotops_report = (adopt_drafter if is_mtp else adopt)(self, vllm_config)
+                pack_when_loaded(self, vllm_config)
+            self.hotops_report = (adopt_drafter if is_mtp else adopt)(self, vllm_config)
         name = original.__name__ if is_mtp else vllm_config.model_config.architecture
         self.hotops_report.log(vllm_config, name)
 

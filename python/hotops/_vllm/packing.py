@@ -25,6 +25,9 @@ from hotops._vllm.weights import multiply_with_hotops
 
 Weights = Iterable[tuple[str, Tensor]]
 
+# With these flags, a module bypasses its method for a kernel that reads plain weights.
+_PLAIN_KERNELS = ("use_fused_embedding", "_use_min_latency_gemm")
+
 
 def pack_when_loaded(model: Any, config: Any) -> None:
     load_weights = model.load_weights
@@ -54,8 +57,9 @@ def install_packed(model: nn.Module, name: str, packed: Tensor) -> None:
             setattr(module, attribute, new)
             if attribute == "weight":
                 multiply_with_hotops(module)
-            if hasattr(module, "use_fused_embedding"):  # That kernel reads plain rows.
-                module.use_fused_embedding = False  # type: ignore[assignment]
+            for flag in _PLAIN_KERNELS:
+                if hasattr(module, flag):
+                    setattr(module, flag, False)
 
 
 def _refuse_to_reload(weights: Weights) -> None:

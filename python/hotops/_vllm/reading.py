@@ -47,6 +47,7 @@ _PER_LAYER_SCALES = ("embed_scale_per_layer", "per_layer_input_scale", "per_laye
 
 # The attributes of vLLM's modules that would change their arithmetic, and their usual values.
 _USUAL_ATTENTION = {"dual_chunk_attention_config": None}
+_USUAL_LATENT = {"is_sparse": False, "g_proj": None}
 _USUAL_DELTA_NET = {"beta_scale": 1.0}
 _USUAL_LINEAR = {"skip_bias_add": False, "gather_output": False, "input_is_parallel": True}
 _USUAL_EXPERTS = {
@@ -129,17 +130,12 @@ class VllmReader(Reader):
         return "gelu_tanh" if is_tanh else _GATED_ACTIVATIONS[name]
 
     def attention_facts(self, module: Any) -> AttentionFacts:
-        is_latent = self.family.latent_attention
-        require(
-            not is_latent, module, "is latent attention, whose cache only vLLM's back ends keep"
-        )
+        if self.family.latent_attention:
+            return self._latent_facts(module)
         rotates, core = self.rotates(module), module.attn
         expected = {"attn_output_gate": self.family.gated_attention, "use_rope": rotates}
         _require_usual(module, _USUAL_ATTENTION | expected)
-        rope = self._convention.rope_name(module) if rotates else None
-        if hasattr(module, "rotary_emb"):
-            self.take(module.rotary_emb, *module.rotary_emb._buffers)
-            self.account_for(module.rotary_emb)
+        rope = self._rope_of(module, rotates)
         self.account_for(core)
         if reason := self._core_obstacle(core):
             self.left[core] = reason
@@ -155,6 +151,28 @@ class VllmReader(Reader):
             attend=core if reason else None,
             source=self._source_of(core),
         )
+
+    def _latent_facts(self, module: Any) -> AttentionFacts:
+        if reason := coverage.latent_obstacle(self._config):
+            raise ObstacleError(module, reason)
+        wrapper = self.take(module.mla_attn)  # It holds the module's own layers once more.
+        _require_usual(wrapper, _USUAL_LATENT)
+        require(not is_hooked(wrapper.mla_attn), wrapper, "has hooks on its attention")
+        half_row = (module.kv_lora_rank + module.qk_rope_head_dim) // 2
+        rope = self._rope_of(module, rotates=True)
+        return AttentionFacts(
+            wrapper.num_heads, 1, half_row, module.scaling, rope, None, 0.0, False
+        )
+
+    def _rope_of(self, module: Any, rotates: bool) -> str | None:
+        name = self._convention.rope_name(module) if rotates else None
+        if hasattr(module, "rotary_emb"):
+            self.take(module.rotary_emb, *module.rotary_emb._buffers)
+            self.account_for(module.rotary_emb)
+        return name
+
+    def rotates_neighbours(self, attention: Any) -> bool:
+        return not attention.rotary_emb.is_neox_style
 
     def delta_net(self, module: Any, norm: AnyNorm, post_norm: AnyNorm | None) -> DeltaNet:
         if reason := coverage.delta_net_obstacle(self._config):

@@ -23,6 +23,8 @@ class Release(NamedTuple):
     verifies_drafts: bool = False
     # LoRA rests on how vLLM wraps its layers, and where it keeps each token's adapter.
     runs_adapters: bool = False
+    # Latent attention rests on how vLLM builds its own, and on how it describes that cache.
+    runs_latent_attention: bool = False
 
 
 TESTED = {
@@ -34,6 +36,7 @@ TESTED = {
         packs_weights=True,
         verifies_drafts=True,
         runs_adapters=True,
+        runs_latent_attention=True,
     ),
 }
 
