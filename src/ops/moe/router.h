@@ -18,14 +18,7 @@ class Router {
         chosen_(words + problem.experts),
         id_mask_(problem.logits.dtype == DType::float32 || problem.is_sigmoid ? 0
                                                                               : kMaxExperts - 1) {
-    // The hint keeps this code out of the softmax's way.
-    if (__builtin_expect(p_.is_sigmoid, 0)) {
-      fill([&](int expert) {
-        return p_.sigmoid_score(token, expert) + p_.selection_bias.load(expert);
-      });
-    } else {
-      fill([&](int expert) { return p_.logits.load(token, expert); });
-    }
+    p_.is_sigmoid ? load_sigmoid_keys() : load_logit_keys();
   }
 
   // Makes the first `count` choices.
@@ -57,13 +50,27 @@ class Router {
 
   HOTOPS_DEVICE static int first_spilled() { return kHeld * kGroupLanes + lane_index(); }
 
-  // Gives each of this lane's experts its key, from the value by which it is chosen.
-  template <class Value>
-  HOTOPS_DEVICE void fill(Value value) {
+  HOTOPS_DEVICE void load_logit_keys() {
     for_each_key([&](int expert, uint32_t& key) {
-      const uint32_t bits = ordered(value(lesser(expert, p_.experts - 1)));
+      const uint32_t bits = ordered(p_.logits.load(token_, lesser(expert, p_.experts - 1)));
       key = expert < p_.experts ? (bits & ~id_mask_) | (~expert & id_mask_) : 0;
     });
+  }
+
+  // By way of shared memory, which keeps short the code that a softmax jumps over.
+  HOTOPS_DEVICE void load_sigmoid_keys() {
+    const auto key_of = [&](int expert) {
+      return ordered(p_.sigmoid_score(token_, expert) + p_.selection_bias.load(expert));
+    };
+#pragma unroll 1
+    for (int expert = lane_index(); expert < p_.experts; expert += 2 * kGroupLanes) {
+      // Two at a time, since the compiler moves no load above a store.
+      const int next = expert + kGroupLanes < p_.experts ? expert + kGroupLanes : expert;
+      const uint32_t keys[] = {key_of(expert), key_of(next)};
+      keys_[expert] = keys[0];
+      keys_[next] = keys[1];
+    }
+    for_each_key([&](int expert, uint32_t& key) { key = expert < p_.experts ? keys_[expert] : 0; });
   }
 
   // Over this lane's experts. A key is 0 once chosen.
