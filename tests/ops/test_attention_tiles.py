@@ -32,6 +32,15 @@ def test_a_few_queries_take_the_decode_kernel(target, heads, window_left):
     assert (launches[0].kernel == "decode_attention") == has_tensor_cores
 
 
+@pytest.mark.parametrize(("heads", "head_size"), [(7, 576), (17, 576), (5, 512)])
+def test_a_few_queries_of_wide_heads(target, heads, head_size):
+    """Two to four tiles of rows share a block, and the last blocks have fewer."""
+    call = calls.attention(bfloat16, [75, 2], [3, 2], (heads, 1), head_size, window_left=69)
+    if head_size == 576:
+        call = call.replace(value_cache=call["key_cache"], value_size=512)
+    check(target, call, by_row=True)
+
+
 def test_a_token_of_more_heads_than_a_tile_has_rows(target):
     check(target, calls.attention(float16, [20], [2], (200, 1)), by_row=True)
 

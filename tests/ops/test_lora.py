@@ -5,6 +5,7 @@ from torch import bfloat16, float32
 import hotops
 from harness import calls, check
 from harness.checks import capture
+from hotops import _control
 
 # Runs of one adapter that begin and end inside the tiles of eight tokens, and at their edges.
 RUNS = [0] * 8 + [2] * 3 + [-1] * 2 + [1] * 5 + [0]
@@ -19,6 +20,14 @@ def test_runs_of_adapters(target, dtype, weight_dtype):
 @pytest.mark.parametrize(("inner", "rank"), [(6152, 8), (20_000, 4), (2051, 3), (1, 8), (8, 512)])
 def test_depths_and_ranks(target, inner, rank):
     check(target, calls.lora(bfloat16, [1, 0], inner, [300], rank))
+
+
+@pytest.mark.parametrize("activation", [None, "silu"])
+def test_a_block_of_a_larger_batch_takes_several_spans(target, activation):
+    """They begin and end in different slices, and in the gaps between them."""
+    call = calls.lora(bfloat16, 3, 16, [700, 90, 1000], [16, 8, 24], gap=51, activation=activation)
+    with _control.settings(hardware="bi-v100-48k"):
+        check(target, call.map(lambda name, x: torch.cat([x] * 6) if x.ndim < 3 else x))
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh"])

@@ -22,28 +22,78 @@ AttentionPolicy portable_attention(const Hardware& hardware, const AttentionShap
 
 namespace {
 
-AttentionPolicy tensor_core_decode(const DecodeShape& shape, int row_tiles, int key_groups,
-                                   int stages) {
-  const bool is_latent = shape.has_narrow_values();
-  const int columns = is_latent               ? kMaxKeySize
-                      : shape.head_size > 256 ? kMaxHeadSize
-                                              : padded_head_size(shape.head_size);
-  const int row_bytes = columns * 2;
-  const int key_bytes = (is_latent ? 1 : 2) * (shape.fp8_cache ? columns : row_bytes);
+AttentionPolicy on_tensor_cores(int threads, int row_tiles, int key_tiles, int stages) {
   AttentionPolicy policy;
   policy.tier = GpuTier::sm80;
-  policy.threads = row_tiles * key_groups * kGroupLanes;
-  policy.registers = columns >= 256 ? 255 : 128;
+  policy.threads = threads;
+  policy.registers = 255;
   policy.why = "keys stream through the tensor cores, in enough pieces to fill the card";
   policy.pack = 8;
   policy.rows = row_tiles * kDecodeRows;
-  policy.piece_keys = key_groups * 16;
+  policy.piece_keys = key_tiles * 16;
   policy.stages = stages;
-  // In the end each group's sums and masses take the place of the queries and the stages.
-  const int sum_bytes = key_groups * policy.rows * (lesser(columns, kMaxHeadSize) + 6) * 4;
-  policy.shared_bytes =
-      greater(policy.rows * row_bytes + stages * policy.piece_keys * key_bytes, sum_bytes);
   return policy;
+}
+
+// The fewest tiles of rows, up to `most`, with which no more blocks are needed.
+int even_row_tiles(const DecodeShape& shape, int most) {
+  const int64_t tiles = ceil_div(int64_t{shape.max_queries} * shape.group(), kDecodeRows);
+  return static_cast<int>(ceil_div(tiles, ceil_div(tiles, most)));
+}
+
+// In the end, the sums take the place of the queries and the stages in both kernels.
+std::vector<AttentionPolicy> wide_decodes(const DecodeShape& shape) {
+  using Tile = WideDecodeTile;
+  const bool is_latent = shape.has_narrow_values();
+  const int row_bytes = (is_latent ? kMaxKeySize : kMaxHeadSize) * 2;
+  std::vector<AttentionPolicy> policies;
+  const auto add = [&](int row_tiles, int key_tiles, int stages) {
+    AttentionPolicy policy = on_tensor_cores(Tile::kThreads, row_tiles, key_tiles, stages);
+    const int staged_rows = policy.rows + stages * policy.piece_keys * (is_latent ? 1 : 2);
+    policy.shared_bytes = Tile::exchange_bytes(policy.rows) +
+                          greater(staged_rows * row_bytes, policy.rows * Tile::kSumPitch * 4);
+    policies.push_back(policy);
+  };
+  const int even =
+      even_row_tiles(shape, is_latent ? Tile::kMostLatentTiles : Tile::kMostPlainTiles);
+  for (const auto& [key_tiles, stages] : {std::pair{4, 2}, {2, 4}, {2, 3}, {2, 2}, {1, 2}})
+    add(even, key_tiles, stages);
+  if (even > 1) add(1, 1, 2);
+  return policies;
+}
+
+std::vector<AttentionPolicy> decodes(const Hardware& hardware, const DecodeShape& shape) {
+  const int columns = padded_head_size(shape.head_size);
+  const int key_bytes = columns * (shape.fp8_cache ? 2 : 4);  // with its value
+  std::vector<AttentionPolicy> policies;
+  const auto add = [&](int row_tiles, int key_groups, int stages) {
+    AttentionPolicy policy =
+        on_tensor_cores(row_tiles * key_groups * kGroupLanes, row_tiles, key_groups, stages);
+    policy.registers = columns == 256 ? 255 : 128;
+    policy.shared_bytes =
+        greater(policy.rows * columns * 2 + stages * policy.piece_keys * key_bytes,
+                key_groups * policy.rows * (columns + 6) * 4);
+    policies.push_back(policy);
+  };
+  // Several tiles of rows share one read of the keys.
+  constexpr int kMostGroups = AttentionPolicy::kMaxThreads / kGroupLanes;
+  if (const int even = even_row_tiles(shape, kMostGroups); even > 1) {
+    const int key_groups = even == 2 ? 4 : even <= 4 ? 2 : 1;
+    for (const int stages : {3, 2})
+      add(key_groups == 1 ? round_up(even, 2) : even, key_groups, stages);
+  }
+  // Twice the groups keep as many bytes of an FP8 cache in flight, and share the work of widening
+  // them.
+  using GroupsAndStages = std::vector<std::pair<int, int>>;
+  GroupsAndStages usual = shape.fp8_cache
+                              ? GroupsAndStages{{8, 3}, {4, 3}, {4, 2}, {2, 2}, {8, 2}, {4, 5}}
+                              : GroupsAndStages{{4, 3}, {2, 3}, {4, 2}, {2, 2}, {8, 3}};
+  // Small blocks hide each other's beginnings. With 128 sequences, an H200 gained 9% over 350 keys,
+  // and lost 1% over 4,096.
+  if (!shape.fp8_cache && shape.sequences * shape.kv_heads >= 4 * hardware.sms)
+    std::swap(usual[0], usual[1]);
+  for (const auto& [key_groups, stages] : usual) add(1, key_groups, stages);
+  return policies;
 }
 
 }  // namespace
@@ -59,22 +109,9 @@ std::vector<AttentionPolicy> candidates(const Hardware& hardware, const DecodeSh
     policies.push_back(policy);
   };
   if (suits_tensor_cores(shape) || suits_wide_decode(shape)) {
-    // Several tiles of rows share one read of the keys.
-    constexpr int kMostGroups = AttentionPolicy::kMaxThreads / kGroupLanes;
-    const int64_t tiles = ceil_div(rows, kDecodeRows);
-    const auto even = static_cast<int>(ceil_div(tiles, ceil_div(tiles, kMostGroups)));
-    for (const int key_groups : {2, 4, 1}) {
-      const int row_tiles = key_groups == 1 ? round_up(even, 2) : even;
-      if (tiles == 1 || row_tiles * key_groups > kMostGroups) continue;
-      for (const int stages : {4, 3, 2})
-        add(tensor_core_decode(shape, row_tiles, key_groups, stages), /*waves=*/1);
-    }
-    using GroupsAndStages = std::initializer_list<std::pair<int, int>>;
-    const GroupsAndStages for_halves = {{4, 3}, {2, 3}, {4, 2}, {2, 2}, {8, 3}};
-    // Twice the groups keep as many bytes in flight, and share the work of widening them.
-    const GroupsAndStages for_fp8 = {{8, 3}, {4, 3}, {4, 2}, {2, 2}, {8, 2}, {4, 5}};
-    for (const auto& [key_groups, stages] : shape.fp8_cache ? for_fp8 : for_halves)
-      add(tensor_core_decode(shape, 1, key_groups, stages), /*waves=*/1);
+    for (const auto& policy :
+         suits_wide_decode(shape) ? wide_decodes(shape) : decodes(hardware, shape))
+      add(policy, /*waves=*/1);
   }
   // Its pieces would differ between the queries of a sequence.
   if (shape.max_queries > 1) {

@@ -1,46 +1,15 @@
-// Decode on tensor cores. A block takes some rows of a KV head, and a piece of the context, which
-// streams through shared memory. A row is one query head of one of the sequence's few tokens. Each
-// of the block's groups attends with a tile of eight rows to 16 keys of every stage.
+// Decode on tensor cores. A block's piece of the context streams through shared memory, and each of
+// its lane groups attends with a tile of eight rows to 16 keys of every stage.
 //
-// The result is built transposed (V^T P^T): that needs half the registers, and P^T is then already
-// where the scores were.
+// Both products are transposed (K Q^T and V^T P^T), so that eight rows fill the instruction.
 //
 // An FP8 cache stays bytes until it is in registers. Its products are in float16 whatever the
 // query's dtype, as one instruction widens two codes to that. All sums are float32.
 #include "gpu/lookahead.h"
-#include "gpu/reduce.h"
-#include "gpu/stages.h"
-#include "ops/attention/pieces.h"
+#include "ops/attention/decode_block.h"
 
 namespace hotops::gpu {
 namespace {
-
-constexpr int kTileRows = kDecodeRows;
-constexpr int kKeys = 16;
-
-struct DecodeGrid {
-  Divisor row_blocks;  // of a KV head
-  Divisor kv_heads;
-  Divisor pieces;
-  Divisor block_size;
-  Divisor group;
-  Divisor key_groups;  // lane groups that share a tile of rows
-  int row_tiles;       // of a block
-  int stages;
-};
-
-// Starts copies of four rows, eight lanes to each. A null row becomes zeros.
-template <class T, int D>
-HOTOPS_DEVICE void copy_four_rows(T* tile, int first_row, const T* from, const AnyAttention& p) {
-  const int first = lane_index() % 8 * 8;
-  const int width = from != nullptr ? p.head_size - first : 0;
-  const T* source = from != nullptr ? from + first : p.query.at<T>();
-#pragma unroll
-  for (int column = 0; column < D; column += 64) {
-    copy_async(tile + tile_offset<D>(first_row + lane_index() / 8, first / 8) + column,
-               source + column, column < width);
-  }
-}
 
 template <class T>
 HOTOPS_DEVICE const T* shuffle_address(const T* address, int lane) {
@@ -49,29 +18,27 @@ HOTOPS_DEVICE const T* shuffle_address(const T* address, int lane) {
   return reinterpret_cast<const T*>(high << 32 | shuffle(static_cast<uint32_t>(bits), lane));
 }
 
-// This lane's part in loading 16 columns of 16 rows: 8 x 8 matrices, in the order of their rows.
-template <int D>
-HOTOPS_DEVICE int operand_offset(int index) {
-  const int lane = lane_index();
-  return tile_offset<D>(lane / 16 * 8 + lane % 8, index % 4 * 2 + lane / 8 % 2) + index / 4 * 64;
-}
-
-// Row g's dot products with keys 2t, 2t + 1, 2t + 8 and 2t + 9. load(k, i) gets the B fragments of
+// Row g's dot products with keys 2t, 2t + 1, 2t + 8 and 2t + 9. load(k, i) gets the A fragment of
 // the keys' i-th 16 columns.
 template <class T, int D, class Load>
 HOTOPS_DEVICE Floats<4> multiply_keys(const uint32_t (&query)[D / 32][4], Load load) {
-  float sums[2][2][4] = {};
+  float sums[2][4] = {};
 #pragma unroll
   for (int i = 0; i < D / 16; ++i) {
     uint32_t k[4];
     load(k, i);
-    const uint32_t q[4] = {query[i / 2][i % 2 * 2], 0, query[i / 2][i % 2 * 2 + 1], 0};
-    mma<T>(sums[i % 2][0], q, k[0], k[1]);
-    mma<T>(sums[i % 2][1], q, k[2], k[3]);
+    mma<T>(sums[i % 2], k, query[i / 2][i % 2 * 2], query[i / 2][i % 2 * 2 + 1]);
   }
+  // So far a lane has keys g and g + 8, of rows 2t and 2t + 1.
+  const int g = lane_index() / 4;
   Floats<4> products;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) products[i] = sums[0][i / 2][i % 2] + sums[1][i / 2][i % 2];
+  for (int i = 0; i < 4; ++i) {
+    const int from = (lane_index() % 4 * 2 + i % 2) * 4 + g / 2;
+    const float even = shuffle(sums[0][i / 2 * 2] + sums[1][i / 2 * 2], from);
+    const float odd = shuffle(sums[0][i / 2 * 2 + 1] + sums[1][i / 2 * 2 + 1], from);
+    products[i] = g % 2 == 0 ? even : odd;
+  }
   return products;
 }
 
@@ -80,26 +47,27 @@ HOTOPS_DEVICE Floats<4> multiply_keys(const uint32_t (&query)[D / 32][4], Load l
 template <class T, int Parts, class Load>
 HOTOPS_DEVICE void add_values(float (&weighted)[Parts][4], const float (&shrinks)[2],
                               const Floats<4>& weights, Load load) {
+  // After the first few steps a maximum seldom rises.
+  if (Parts <= 8 || warp_any(shrinks[0] != 1 || shrinks[1] != 1)) {
+#pragma unroll
+    for (int i = 0; i < 4 * Parts; ++i) weighted[i / 4][i % 4] *= shrinks[i % 2];
+  }
 #pragma unroll
   for (int i = 0; i < Parts; ++i) {
     uint32_t v[4];
     load(v, i);
-#pragma unroll
-    for (int j = 0; j < 4; ++j) weighted[i][j] *= shrinks[j % 2];
     mma<T>(weighted[i], v, round_to_word<T>(weights[0], weights[1]),
            round_to_word<T>(weights[2], weights[3]));
   }
 }
 
 // How a group copies and reads its tile of a 16-bit cache: 16 rows of keys, and then 16 of values.
-// Values of fewer than D columns are the keys' first ones, and have no rows of their own.
-template <class T, int D, int ValueColumns = D>
+template <class T, int D>
 class HalfTiles {
-  static constexpr int kRows = ValueColumns < D ? kKeys : 2 * kKeys;
+  static constexpr int kRows = 2 * kTileKeys;
 
  public:
   using Stored = T;
-  static constexpr int kValueColumns = ValueColumns;
   static constexpr int kLength = kRows * D;  // in 16-bit elements
   static constexpr float kWeightUnit = 1;
 
@@ -117,21 +85,18 @@ class HalfTiles {
 
   HOTOPS_DEVICE void load_query(const T* queries) {
 #pragma unroll
-    for (int i = 0; i < D / 32; ++i) {
-      load_matrices(query_[i],
-                    queries + tile_offset<D>(lane_index() % 8, 4 * i + lane_index() / 8));
-    }
+    for (int i = 0; i < D / 32; ++i) load_matrices(query_[i], queries + query_offset<D>(i));
   }
 
   HOTOPS_DEVICE Floats<4> products(const T* tile) const {
     return multiply_keys<T, D>(
-        query_, [&](uint32_t(&k)[4], int i) { load_matrices(k, tile + operand_offset<D>(i)); });
+        query_, [&](uint32_t(&k)[4], int i) { load_matrices(k, tile + key_offset<D>(i)); });
   }
 
-  HOTOPS_DEVICE static void add(float (&weighted)[ValueColumns / 16][4], const float (&shrinks)[2],
+  HOTOPS_DEVICE static void add(float (&weighted)[D / 16][4], const float (&shrinks)[2],
                                 const Floats<4>& weights, const T* tile) {
     add_values<T>(weighted, shrinks, weights, [&](uint32_t(&v)[4], int i) {
-      load_matrices_transposed(v, tile + (kRows - kKeys) * D + operand_offset<D>(i));
+      load_matrices_transposed(v, tile + kTileKeys * D + value_offset<D>(i));
     });
   }
 
@@ -145,8 +110,7 @@ template <class T, int D>
 class Fp8Tiles {
  public:
   using Stored = Float8;
-  static constexpr int kValueColumns = D;
-  static constexpr int kLength = kKeys * D;
+  static constexpr int kLength = kTileKeys * D;
   // Weights are at most 1. Lifted to the top of float16's range, those down to 2^-29 keep all
   // their bits, so the many faint keys of a long context still count.
   static constexpr float kWeightUnit = 0x1p15F;
@@ -160,7 +124,7 @@ class Fp8Tiles {
     const Float8* rows[4 * kTurns];
 #pragma unroll
     for (int i = 0; i < 4 * kTurns; ++i) {
-      rows[i] = shuffle_address(row, side(i) * kKeys + i / kTurns * 4 + lane / 8);
+      rows[i] = shuffle_address(row, side(i) * kTileKeys + i / kTurns * 4 + lane / 8);
     }
 #pragma unroll
     for (int i = 0; i < 4 * kTurns; ++i) {
@@ -193,9 +157,9 @@ class Fp8Tiles {
   HOTOPS_DEVICE Floats<4> products(const T* tile) const {
     uint32_t codes[4];
     Floats<4> products = multiply_keys<Float16, D>(query_, [&](uint32_t(&k)[4], int i) {
-      if (i % 2 == 0) load_matrices(codes, tile + operand_offset<D>(i / 2));
-      halves_of_codes(k[0], k[1], codes[i % 2]);
-      halves_of_codes(k[2], k[3], codes[i % 2 + 2]);
+      if (i % 2 == 0) load_matrices(codes, tile + value_offset<D>(i / 2));
+      halves_of_codes(k[0], k[2], codes[i % 2]);
+      halves_of_codes(k[1], k[3], codes[i % 2 + 2]);
     });
 #pragma unroll
     for (float& product : products.values) product *= query_unit_;
@@ -208,7 +172,7 @@ class Fp8Tiles {
     for (float& weight : weights.values) weight *= kWeightUnit;
     uint32_t codes[4];
     add_values<Float16>(weighted, shrinks, weights, [&](uint32_t(&v)[4], int i) {
-      if (i % 2 == 0) load_matrices_transposed(codes, tile + operand_offset<D>(D / 32 + i / 2));
+      if (i % 2 == 0) load_matrices_transposed(codes, tile + value_offset<D>(D / 32 + i / 2));
       halves_of_codes</*EvenThenOdd=*/true>(v[0], v[1], codes[i % 2]);
       halves_of_codes</*EvenThenOdd=*/true>(v[2], v[3], codes[i % 2 + 2]);
     });
@@ -244,80 +208,69 @@ __global__ void __launch_bounds__(AttentionPolicy::kMaxThreads, D >= 256 ? 1 : 2
     decode(AnyAttention p, Pieces pieces, DecodeGrid grid, Lookahead ahead) {
   using Stored = typename Tiles::Stored;
   constexpr int kTile = Tiles::kLength;
-  constexpr int kValueColumns = Tiles::kValueColumns;
   const int lane = lane_index();
   const int g = lane / 4;
   const int t = lane % 4;
-  const Divisor::Parts by_rows = grid.row_blocks.split(blockIdx.x);
-  const Divisor::Parts by_head = grid.kv_heads.split(by_rows.quotient);
-  const Divisor::Parts by_piece = grid.pieces.split(by_head.quotient);
-  const int sequence = by_piece.quotient;
-  const int key_groups = grid.key_groups.value();
-  const int row_tile = grid.key_groups.split(group_index()).quotient;
+  const DecodePlace place(grid);
+  const int key_groups = grid.key_tiles.value();
+  const int row_tile = grid.key_tiles.split(group_index()).quotient;
   const int key_group = group_index() - row_tile * key_groups;
-  const int first_row = (by_rows.remainder * grid.row_tiles + row_tile) * kTileRows;
+  const int own_row = row_tile * kTileRows + g;
   T* queries = shared_memory<T>() + row_tile * kTileRows * D;
   // A stage has keys and values for each key group.
-  T* ring = shared_memory<T>() + grid.row_tiles * kTileRows * D + key_group * kTile;
+  T* ring = shared_memory<T>() + grid.rows * D + key_group * kTile;
 
   // The lower lanes find the rows of the group's keys, and the upper ones those of its values.
-  const bool finds_keys = lane < kKeys;
-  const Stored* cache = finds_keys ? p.key_cache.at<Stored>(0, 0, by_head.remainder)
-                                   : p.value_cache.at<Stored>(0, 0, by_head.remainder);
+  const bool finds_keys = lane < kTileKeys;
+  const Stored* cache = finds_keys ? p.key_cache.at<Stored>(0, 0, place.kv_head)
+                                   : p.value_cache.at<Stored>(0, 0, place.kv_head);
   const int64_t block_stride = finds_keys ? p.key_cache.stride[0] : p.value_cache.stride[0];
   const int64_t key_stride = finds_keys ? p.key_cache.stride[1] : p.value_cache.stride[1];
   prefetch_ahead(ahead);
   if (!p.settled) await_previous_kernel();
 
-  const DecodedSequence own(p, sequence);
-  const int rows = own.queries * grid.group.value();
-  const KeyRange range = pieces.piece(own.context(p), by_piece.remainder);
-  const bool idle = range.begin >= range.end;
-  const bool has_rows = by_rows.remainder * grid.row_tiles * kTileRows < rows;
-  if (!has_rows || (pieces.values != nullptr && idle)) return await_previous_kernel();
-  const int step_keys = key_groups * kKeys;
-  const int own_first = range.begin + key_group * kKeys;
-  const auto page_of = [&](int step) {
-    return grid.block_size.split(
-        lesser(own_first + step * step_keys + lane % kKeys, range.end - 1));
-  };
-  // Which of the sequence's queries a row of the tile is, and which head.
-  const auto place_of = [&](int row) {
-    const Divisor::Parts place = grid.group.split(lesser(first_row + row, rows - 1));
-    return Divisor::Parts{place.quotient, by_head.remainder * grid.group.value() + place.remainder};
-  };
+  const DecodeBlock block(p, pieces, grid, place);
+  if (!block.has_work(pieces)) return await_previous_kernel();
+  const int step_keys = key_groups * kTileKeys;
+  const int own_first = block.keys.begin + key_group * kTileKeys;
+  const auto own_key = [&](int step) { return own_first + step * step_keys + lane % kTileKeys; };
 
   // Each step's pages are looked up one step before its copies start.
-  int64_t block = idle ? 0 : p.block_tables.integer(sequence, page_of(0).quotient);
-  if (blockIdx.x < ahead.blocks && !idle && row_tile == 0 && block >= 0 && block < p.blocks) {
+  const auto look_up = [&](int step) {
+    return p.block_tables.integer(block.sequence, block.page_of(grid, own_key(step)).quotient);
+  };
+  int64_t page = block.has_keys() ? look_up(0) : 0;
+  const auto cached_row = [&](int step) -> const Stored* {
+    const bool live = own_key(step) < block.keys.end && page >= 0 && page < p.blocks;
+    return live ? cache + page * block_stride +
+                      block.page_of(grid, own_key(step)).remainder * key_stride
+                : nullptr;
+  };
+  if (const Stored* row = blockIdx.x < ahead.blocks && row_tile == 0 ? cached_row(0) : nullptr) {
     // Later these rows would queue behind the weights.
-    constexpr int kLine = 128 / sizeof(Stored);
-    const Stored* row = cache + block * block_stride + page_of(0).remainder * key_stride;
 #pragma unroll 1
-    for (int at = 0; at < p.value_size; at += kLine) prefetch_line(row + at);
+    for (int at = 0; at < p.head_size; at += kCacheLineBytes / sizeof(Stored))
+      prefetch_line(row + at);
   }
   await_previous_kernel();
-  const float slope = slope_of(p, place_of(g).remainder);
-  const int position = own.keys - own.queries + place_of(g).quotient;
-  const KeyRange visible = visible_keys(p, position, lesser(own.keys, range.end));
+  const float slope = slope_of(p, block.row(grid, own_row).head);
+  const int position = block.row(grid, own_row).position;
+  const KeyRange visible = block.seen_from(p, position);
 #pragma unroll 1
-  for (int first = 4 * key_group; first < kTileRows && !idle; first += 4 * key_groups) {
-    const auto [query, head] = place_of(first + lane / 8);
-    copy_four_rows<T, D>(queries, first, p.query.at<T>(own.first_token + query, head), p);
+  for (int first = 4 * key_group; first < kTileRows && block.has_keys(); first += 4 * key_groups) {
+    const DecodeRow row = block.row(grid, row_tile * kTileRows + first + lane / 8);
+    copy_four_rows<T, D>(queries, first, p.query.at<T>(row.token, row.head), p);
   }
   const auto fetch = [&](int step, int stage) {
     if (row_tile > 0) return;
-    const bool live =
-        own_first + step * step_keys + lane % kKeys < range.end && block >= 0 && block < p.blocks;
-    const Stored* row =
-        live ? cache + block * block_stride + page_of(step).remainder * key_stride : nullptr;
-    block = p.block_tables.integer(sequence, page_of(step + 1).quotient);
+    const Stored* row = cached_row(step);
+    page = look_up(step + 1);
     Tiles::copy(ring + stage * key_groups * kTile, row, p);
   };
 
   Tiles tiles;
-  Mass mass;                                   // of row g; the sum covers this lane's keys
-  float weighted[kValueColumns / 16][4] = {};  // two columns in each 16, of rows 2t and 2t + 1
+  Mass mass;                       // of row g; the sum covers this lane's keys
+  float weighted[D / 16][4] = {};  // two columns in each 16, of rows 2t and 2t + 1
   const auto use = [&](int step, int stage) {
     if (step == 0) tiles.load_query(queries);
     const T* tile = ring + stage * key_groups * kTile;
@@ -339,10 +292,11 @@ __global__ void __launch_bounds__(AttentionPolicy::kMaxThreads, D >= 256 ? 1 : 2
     const float shrinks[2] = {shuffle(shrink, 8 * t), shuffle(shrink, 8 * t + 4)};
     Tiles::add(weighted, shrinks, scores, tile);
   };
-  run_staged(idle ? 0 : ceil_div(range.end - range.begin, step_keys), grid.stages, fetch, use);
+  run_staged(ceil_div(greater(block.keys.end - block.keys.begin, 0), step_keys), grid.stages, fetch,
+             use);
 
   // Join each tile's key groups. Every lane goes on serving row g.
-  constexpr int kRow = kValueColumns + 4;
+  constexpr int kRow = D + 4;
   const int first_of_tile = row_tile * key_groups * kTileRows;
   auto* all_sums = shared_memory<float>();  // [groups][kTileRows][kRow]
   float* sums = all_sums + first_of_tile * kRow;
@@ -351,12 +305,12 @@ __global__ void __launch_bounds__(AttentionPolicy::kMaxThreads, D >= 256 ? 1 : 2
   mass.sum = lane_sum(mass.sum, 4);
   if (t == 0) masses[key_group * kTileRows + g] = mass;
 #pragma unroll
-  for (int i = 0; i < kValueColumns / 4; ++i) {
+  for (int i = 0; i < D / 4; ++i) {
     const int column = i / 4 * 16 + Tiles::column(g, i / 2 % 2);
     sums[(key_group * kTileRows + 2 * t + i % 2) * kRow + column] = weighted[i / 4][i % 4];
   }
   block_barrier();
-  if (first_row + g >= rows) return;
+  if (own_row >= block.rows) return;
 
   constexpr int kMaxGroups = AttentionPolicy::kMaxThreads / kGroupLanes;
   float shares[kMaxGroups];
@@ -372,7 +326,7 @@ __global__ void __launch_bounds__(AttentionPolicy::kMaxThreads, D >= 256 ? 1 : 2
     if (group < key_groups) mass.sum += shares[group] * masses[group * kTileRows + g].sum;
     shares[group] *= 1 / Tiles::kWeightUnit;
   }
-  const auto [query, head] = place_of(g);
+  const DecodeRow row = block.row(grid, own_row);
 #pragma unroll 1
   for (int column = 16 * key_group + 4 * t; column < p.value_size; column += 16 * key_groups) {
     Floats<4> total{};
@@ -383,34 +337,29 @@ __global__ void __launch_bounds__(AttentionPolicy::kMaxThreads, D >= 256 ? 1 : 2
 #pragma unroll
       for (int i = 0; i < 4; ++i) total[i] += shares[group] * part[i];
     }
-    pieces.store<T>(p, own.first_token + query, head, by_piece.remainder, column, total, mass);
+    pieces.store<T>(p, row.token, row.head, block.piece, column, total, mass);
   }
+}
+
+void run_decode(Call& call, const AnyAttention& problem, const Pieces& pieces,
+                const AttentionPolicy& policy) {
+  const DecodeGrid grid(problem, policy, pieces);
+  with_half_type(problem.dtype, [&](auto element) {
+    with_constant<64, 128, 256>(padded_head_size(problem.head_size), [&](auto columns) {
+      using T = decltype(element);
+      constexpr int D = decltype(columns)::value;
+      auto* kernel =
+          problem.fp8_cache ? decode<T, D, Fp8Tiles<T, D>> : decode<T, D, HalfTiles<T, D>>;
+      launch_looking_ahead(call, kernel, grid.blocks(problem.sequences), policy, problem, pieces,
+                           grid);
+    });
+  });
 }
 
 void run(Call& call, const DecodeProblem& specific, const AttentionPolicy& policy) {
   const AnyAttention problem = any_attention(specific);
   const Pieces pieces = plan_pieces(call, problem, policy);
-  const int row_blocks = ceil_div(problem.max_queries * problem.group(), policy.rows);
-  const DecodeGrid grid{Divisor(row_blocks),      Divisor(problem.kv_heads),
-                        Divisor(pieces.launched), Divisor(problem.block_size),
-                        Divisor(problem.group()), Divisor(policy.piece_keys / kKeys),
-                        policy.rows / kTileRows,  policy.stages};
-  const int64_t blocks = problem.sequences * pieces.launched * problem.kv_heads * row_blocks;
-  with_half_type(problem.dtype, [&](auto element) {
-    using T = decltype(element);
-    if (suits_wide_decode(problem)) {
-      auto* kernel = problem.has_narrow_values()
-                         ? decode<T, kMaxKeySize, HalfTiles<T, kMaxKeySize, kMaxHeadSize>>
-                         : decode<T, kMaxHeadSize, HalfTiles<T, kMaxHeadSize>>;
-      return launch_looking_ahead(call, kernel, blocks, policy, problem, pieces, grid);
-    }
-    with_constant<64, 128, 256>(padded_head_size(problem.head_size), [&](auto columns) {
-      constexpr int D = decltype(columns)::value;
-      auto* kernel =
-          problem.fp8_cache ? decode<T, D, Fp8Tiles<T, D>> : decode<T, D, HalfTiles<T, D>>;
-      launch_looking_ahead(call, kernel, blocks, policy, problem, pieces, grid);
-    });
-  });
+  (suits_wide_decode(problem) ? run_wide_decode : run_decode)(call, problem, pieces, policy);
   merge_pieces(call, problem, pieces);
 }
 

@@ -52,8 +52,18 @@ HOTOPS_INLINE int staged_query_columns(int head_size) {
   return round_up(head_size, kQueryColumnUnit);
 }
 
-// The tensor-core decode kernel gives each lane group this many rows.
+// The tensor-core decode kernels take rows in tiles of this many.
 constexpr int kDecodeRows = 8;
+
+struct WideDecodeTile {
+  static constexpr int kThreads = 256;
+  static constexpr int kMostKeys = 64;        // of a step
+  static constexpr int kMostLatentTiles = 4;  // of kDecodeRows rows
+  static constexpr int kMostPlainTiles = 2;
+  static constexpr int kSumPitch = kMaxHeadSize + 4;
+
+  static constexpr int exchange_bytes(int rows) { return rows * 704; }
+};
 
 // The portable kernel in one pass, which serves every shape. It takes 8 rows unless `few_rows`.
 AttentionPolicy portable_attention(const Hardware& hardware, const AttentionShape& shape,

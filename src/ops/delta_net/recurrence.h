@@ -34,71 +34,79 @@ struct KeyColumns {
     return (pack * Lanes + thread_index() % Lanes) * P::kLength;
   }
 
-  HOTOPS_DEVICE static KeyColumns load(const float* padded) {
-    KeyColumns own;
-#pragma unroll
-    for (int i = 0; i < kPacks; ++i) own.packs[i] = P::load(padded + column(i)).values();
-    return own;
-  }
-
-  // Over this lane's columns.
-  HOTOPS_DEVICE float partial_dot(const KeyColumns& other) const {
-    float sum = 0;
-#pragma unroll
-    for (int i = 0; i < kHeldColumns; ++i) {
-      sum = fmaf(packs[i / P::kLength][i % P::kLength], other.packs[i / P::kLength][i % P::kLength],
-                 sum);
-    }
-    return sum;
+  HOTOPS_DEVICE static auto pack_of(const float* padded, int pack) {
+    return P::load(padded + column(pack)).values();
   }
 };
 
-// The whole group must call these two.
-template <class P, int Lanes>
-HOTOPS_DEVICE KeyScalars key_scalars(const KeyColumns<P, Lanes>& q, const KeyColumns<P, Lanes>& k,
-                                     float scale, bool l2norm = true) {
-  const float qq = lane_sum(q.partial_dot(q), Lanes);
-  const float kk = lane_sum(k.partial_dot(k), Lanes);
-  return {l2norm ? scale * rsqrtf(qq + kL2NormEps) : scale, l2norm ? rsqrtf(kk + kL2NormEps) : 1,
-          lane_sum(q.partial_dot(k), Lanes)};
+template <int N>
+HOTOPS_DEVICE void add_products(float& sum, const Floats<N>& a, const Floats<N>& b) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) sum = fmaf(a[i], b[i], sum);
 }
 
-// Moves some rows on by one token, and returns their outputs. q and k are in shared memory.
-template <class P, int Lanes, int Rows>
-HOTOPS_DEVICE Floats<Rows> advance_rows(KeyColumns<P, Lanes> (&rows)[Rows], const float* q,
-                                        const float* k, const KeyScalars& scalars,
-                                        const RowInput (&inputs)[Rows]) {
-  using Columns = KeyColumns<P, Lanes>;
-  const Columns key = Columns::load(k), query = Columns::load(q);
-  float recalled[Rows], read[Rows];
+// q(i) and k(i) give the lane's packs. The whole group must call it.
+template <class Columns, class Query, class Key>
+HOTOPS_DEVICE KeyScalars key_scalars(Query q, Key k, float scale, bool l2norm = true) {
+  float qq = 0, kk = 0, qk = 0;
 #pragma unroll
-  for (int r = 0; r < Rows; ++r) {
-    recalled[r] = rows[r].partial_dot(key);
-    read[r] = rows[r].partial_dot(query);
+  for (int i = 0; i < Columns::kPacks; ++i) {
+    const auto query = q(i), key = k(i);
+    add_products(qq, query, query);
+    add_products(kk, key, key);
+    add_products(qk, query, key);
   }
+  qq = lane_sum(qq, Columns::kLanes);
+  kk = lane_sum(kk, Columns::kLanes);
+  return {l2norm ? scale * rsqrtf(qq + kL2NormEps) : scale, l2norm ? rsqrtf(kk + kL2NormEps) : 1,
+          lane_sum(qk, Columns::kLanes)};
+}
+
+// What a token makes of some rows. q and k are in shared memory, and the whole group must call it.
+template <int Rows>
+struct RowSteps {
+  float outputs[Rows];
+  float decays[Rows], deltas[Rows];
+
+  template <class Columns>
+  HOTOPS_DEVICE RowSteps(const Columns (&rows)[Rows], const float* q, const float* k,
+                         const KeyScalars& scalars, const RowInput (&inputs)[Rows]) {
+    float recalled[Rows] = {}, read[Rows] = {};
 #pragma unroll
-  for (int mask = Lanes / 2; mask > 0; mask /= 2) {
+    for (int i = 0; i < Columns::kPacks; ++i) {
+      const auto query = Columns::pack_of(q, i), key = Columns::pack_of(k, i);
+#pragma unroll
+      for (int r = 0; r < Rows; ++r) {
+        add_products(recalled[r], rows[r].packs[i], key);
+        add_products(read[r], rows[r].packs[i], query);
+      }
+    }
 #pragma unroll
     for (int r = 0; r < Rows; ++r) {
-      recalled[r] += shuffle_xor(recalled[r], mask);
-      read[r] += shuffle_xor(read[r], mask);
+      const auto [decay, rate, value] = inputs[r];
+      const float lacking =
+          fmaf(-decay * scalars.key_scale, lane_sum(recalled[r], Columns::kLanes), value);
+      decays[r] = decay;
+      deltas[r] = lacking * (rate * scalars.key_scale);
+      outputs[r] = scalars.query_scale *
+                   fmaf(decay, lane_sum(read[r], Columns::kLanes), deltas[r] * scalars.overlap);
     }
   }
-  Floats<Rows> outputs;
+
+  template <class Columns>
+  HOTOPS_DEVICE void apply_to(Columns (&rows)[Rows], const float* k) const {
 #pragma unroll
-  for (int r = 0; r < Rows; ++r) {
-    const auto [decay, rate, value] = inputs[r];
-    const float lacking = fmaf(-decay * scalars.key_scale, recalled[r], value);
-    const float delta = lacking * (rate * scalars.key_scale);
-    outputs[r] = scalars.query_scale * fmaf(decay, read[r], delta * scalars.overlap);
+    for (int i = 0; i < Columns::kPacks; ++i) {
+      const auto key = Columns::pack_of(k, i);
 #pragma unroll
-    for (int i = 0; i < kHeldColumns; ++i) {
-      float& held = rows[r].packs[i / P::kLength][i % P::kLength];
-      held = fmaf(delta, key.packs[i / P::kLength][i % P::kLength], decay * held);
+      for (int r = 0; r < Rows; ++r) {
+#pragma unroll
+        for (int j = 0; j < Columns::Packed::kLength; ++j)
+          rows[r].packs[i][j] = fmaf(deltas[r], key[j], decays[r] * rows[r].packs[i][j]);
+      }
     }
   }
-  return outputs;
-}
+};
 
 // Calls body(KeyColumns*) for a policy's pack and a key's size.
 template <class Body>

@@ -59,7 +59,8 @@ HOTOPS_DEVICE void stage(StagedInputs<Columns>* staged, const DeltaRuleProblem& 
       q.packs[i / P::kLength][i % P::kLength] = to_float(stored[0][i]);
       k.packs[i / P::kLength][i % P::kLength] = to_float(stored[1][i]);
     }
-    const KeyScalars scalars = key_scalars(q, k, p.scale, p.l2norm);
+    const KeyScalars scalars = key_scalars<Columns>(
+        [&](int i) { return q.packs[i]; }, [&](int i) { return k.packs[i]; }, p.scale, p.l2norm);
     if (own >= tokens) continue;
 
     if (own_value == 0) staged[own].scalars = {scalars, decay, p.gates.rate_from(beta)};
@@ -153,10 +154,11 @@ __global__ void __launch_bounds__(2 * kTeam, TokenRule::kResidentBlocks / 2)
 #pragma unroll
       for (int r = 0; r < kRows; ++r)
         inputs[r] = {scalars.decay, scalars.rate, token.values[my_row + r]};
-      const auto outputs = advance_rows(state, token.query, token.key, scalars.keys, inputs);
+      const RowSteps<kRows> steps(state, token.query, token.key, scalars.keys, inputs);
+      steps.apply_to(state, token.key);
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
-        if (Columns::column(0) == 0 && my_row + r < rows) out[r] = from_float<T>(outputs[r]);
+        if (Columns::column(0) == 0 && my_row + r < rows) out[r] = from_float<T>(steps.outputs[r]);
       }
     }
     if (first + tokens == checkpoint.end) move_state(std::true_type{}, checkpoint.slot);

@@ -87,7 +87,8 @@ class StateRows {
   }
 
   HOTOPS_DEVICE KeyScalars scalars_of(const StagedToken& token) const {
-    return key_scalars(Columns::load(token.q), Columns::load(token.k), p_.scale);
+    return key_scalars<Columns>([&](int i) { return Columns::pack_of(token.q, i); },
+                                [&](int i) { return Columns::pack_of(token.k, i); }, p_.scale);
   }
 
   // Also stages the rows' outputs.
@@ -100,12 +101,13 @@ class StateRows {
       const int head = grid_.value_size.split(row).quotient;
       inputs[r] = {token.decay[head], token.beta[head], token.v[row]};
     }
-    const Floats<Rows> outputs = advance_rows(held_, token.q, token.k, scalars, inputs);
+    const RowSteps<Rows> steps(held_, token.q, token.k, scalars, inputs);
 #pragma unroll
     for (int r = 0; r < Rows; ++r) {
       if (first_column() == 0 && exists(row_of(first, r)))
-        token.o[row_of(first, r)] = rounded<T>(outputs[r]);
+        token.o[row_of(first, r)] = rounded<T>(steps.outputs[r]);
     }
+    steps.apply_to(held_, token.k);
   }
 
  private:

@@ -200,6 +200,11 @@ __global__ void __launch_bounds__(Drafts ? DeltaStepPolicy::kMaxDraftThreads
     stage_gates<T>(p, grid, first_head, first_token + done, tokens);
     block_barrier();
     if (grid.cluster.value() > 1) cluster_arrive_relaxed();
+    const auto move_window_on = [&] {
+      if (grid.cluster.value() > 1) cluster_wait();
+      store_window();
+    };
+    if (!kLoadsEarly) move_window_on();
 
     const auto slot_after = [&](int t) {
       return Drafts ? p.sequences.draft_slots.integer(sequence, done + t) : origin.slot;
@@ -221,8 +226,7 @@ __global__ void __launch_bounds__(Drafts ? DeltaStepPolicy::kMaxDraftThreads
     }
     block_barrier();
     write_gated_norm<T>(p, grid, first_head, first_token + done, tokens);
-    if (grid.cluster.value() > 1) cluster_wait();
-    store_window();
+    if (kLoadsEarly) move_window_on();
     if (done + Tile >= length) return;
     origin = {slot_after(Tile - 1), origin.window_slot, done + Tile - 1};
     block_barrier();

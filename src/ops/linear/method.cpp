@@ -40,6 +40,10 @@ std::vector<Method<LinearMethod>> candidates(const Hardware& hardware,
   const bool can_fuse_norm = shape.normed && shape.rows <= kScalarTokens &&
                              staged_bytes(shape) <= hardware.shared_bytes_per_block / 2;
 
+  // The BLAS would read x again for each of a router's few rows of weights.
+  const bool is_narrow = shape.parts > 1 && shape.weight_rows <= 512 && suits_sm90(hardware, shape);
+  if (shape.has_blas && is_narrow && shape.rows > most_kernel_rows) return {kKernel, kBlas};
+
   // A rival is listed only within a factor of two of its threshold, where it may win.
   if (shape.has_blas && shape.rows > 2 * most_kernel_rows) return {kBlas};
   if (shape.has_blas && shape.rows > most_kernel_rows) return {kBlas, kKernel};

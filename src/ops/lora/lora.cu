@@ -13,6 +13,7 @@ static_assert(LoraPolicy::kThreadDepth == kSliceLength && LoraShape::kRankStep =
 struct Plan {
   float* low;
   int pieces;
+  int spans;
   unsigned column_blocks;
   bool packs_of_b;
 };
@@ -25,7 +26,9 @@ HOTOPS_DEVICE int slice_of_rank(const LoraProblem& p, int rank) {
 
 // Blocks go by piece, then by kRows of the ranks, then by tile. Pieces take turns along the depth.
 template <class T, class W, int Tile, bool Packs>
-__global__ void __launch_bounds__(LoraPolicy::kMaxThreads) shrink(const LoraProblem p, Plan plan) {
+__global__ void __launch_bounds__(LoraPolicy::kMaxThreads,
+                                  Tile == 1 && Packs && sizeof(W) == 2 ? 3 : 1)
+    shrink(const LoraProblem p, Plan plan) {
   const unsigned bands = p.ranks / kRows;
   const unsigned band = blockIdx.x / plan.pieces;
   const int piece = static_cast<int>(blockIdx.x % plan.pieces);
@@ -101,6 +104,8 @@ struct RowOfB {
   const W* row = nullptr;  // null where nothing is added
   int rank = 0;
   int first_rank = 0;
+  int64_t rows_left = 0;  // in its slice, this one included
+  int64_t stride = 0;
   Slice<W> head[kHead];
 
   HOTOPS_DEVICE static RowOfB of(const LoraProblem& p, int64_t adapter, int64_t column,
@@ -112,11 +117,34 @@ struct RowOfB {
       b.row = p.parts[slice].b.at<W>(adapter, own);
       b.rank = p.parts[slice].rank;
       b.first_rank = p.parts[slice].first_rank;
+      b.rows_left = p.parts[slice].columns - own;
+      b.stride = p.parts[slice].b.stride[1];
     }
-#pragma unroll
-    for (int i = 0; i < kHead; ++i)
-      b.head[i] = Slice<W>::load(b.row, i * kSliceLength, b.rank, packs);
+    b.load_head(packs);
     return b;
+  }
+
+  HOTOPS_DEVICE void load_head(bool packs) {
+#pragma unroll
+    for (int i = 0; i < kHead; ++i) head[i] = Slice<W>::load(row, i * kSliceLength, rank, packs);
+  }
+
+  // The row of `column`, which lies a span further on.
+  HOTOPS_DEVICE void move_on(const LoraProblem& p, int64_t adapter, int64_t column, bool packs) {
+    if (rows_left <= thread_count()) {
+      *this = of(p, adapter, column, packs);
+      return;
+    }
+    rows_left -= thread_count();
+    row += thread_count() * stride;
+    load_head(packs);
+  }
+
+  HOTOPS_DEVICE void prefetch_spans(int spans) const {
+#pragma unroll 1
+    for (int ahead = thread_count(); ahead < lesser(spans * thread_count(), rows_left);
+         ahead += thread_count())
+      prefetch_line(row + ahead * stride);
   }
 
   // Adds its products with `low` to the sums of the tile's tokens from `begin` to `end`.
@@ -140,32 +168,10 @@ struct RowOfB {
   }
 };
 
-// A thread finishes one column for a tile of tokens.
-template <class T, class W, int Tile>
-__global__ void __launch_bounds__(LoraPolicy::kMaxThreads) expand(const LoraProblem p, Plan plan) {
-  const int64_t first = int64_t{blockIdx.x / plan.column_blocks} * Tile;
-  const int count = static_cast<int>(lesser(Tile, p.tokens - first));
-  const int64_t column = int64_t{blockIdx.x % plan.column_blocks} * thread_count() + thread_index();
-  const bool is_inside = column < p.width;
-  const bool is_gated = p.activation != Activation::none;
-
-  RowOfB<W> b, up_b;
-  const auto load_rows = [&](int token) {
-    const int64_t adapter = is_inside ? p.adapter_of(first + token) : -1;
-    b = RowOfB<W>::of(p, adapter, column, plan.packs_of_b);
-    if (is_gated) up_b = RowOfB<W>::of(p, adapter, p.width + column, plan.packs_of_b);
-  };
-  load_rows(0);  // `shrink` came before, and wrote neither the indices nor B.
-  await_previous_kernel();
-
-  T base[Tile] = {}, up_base[Tile] = {};
-#pragma unroll
-  for (int i = 0; i < Tile; ++i) {
-    if (!is_inside || i >= count) continue;
-    base[i] = p.y.at<T>(first + i)[column];
-    if (is_gated) up_base[i] = p.y.at<T>(first + i)[p.width + column];
-  }
-
+// Adds up the pieces of a tile's tokens, into shared memory.
+template <int Tile>
+HOTOPS_DEVICE const float* stage_low(const LoraProblem& p, const Plan& plan, int64_t first,
+                                     int count) {
   float* low = shared_memory<float>();
   for (int i = thread_index(); i < count * p.ranks; i += thread_count()) {
     const int token = Tile == 1 ? 0 : i / p.ranks;
@@ -180,32 +186,80 @@ __global__ void __launch_bounds__(LoraPolicy::kMaxThreads) expand(const LoraProb
     low[i] = sum;
   }
   block_barrier();
-  if (!is_inside) return;
+  return low;
+}
 
-  float sums[Tile], ups[Tile];
-#pragma unroll
-  for (int i = 0; i < Tile; ++i) sums[i] = to_float(base[i]), ups[i] = to_float(up_base[i]);
-  for (int run = 0, end = 0; run < count; run = end) {
-    end = Tile == 1 ? 1 : static_cast<int>(p.end_of_run(first + run, first + count) - first);
-    if (run > 0) load_rows(run);
-    b.add_to(sums, low, p.ranks, run, end, plan.packs_of_b);
-    up_b.add_to(ups, low, p.ranks, run, end, plan.packs_of_b);
-  }
+// A thread finishes a column in each of its block's spans, for a tile of tokens.
+template <class T, class W, int Tile>
+__global__ void __launch_bounds__(LoraPolicy::kMaxThreads, Tile == 1 && sizeof(W) == 2 ? 4 : 2)
+    expand(const LoraProblem p, Plan plan) {
+  const int64_t first = int64_t{blockIdx.x / plan.column_blocks} * Tile;
+  const int count = static_cast<int>(lesser(Tile, p.tokens - first));
+  const int block_columns = plan.spans * thread_count();
+  const int64_t start = int64_t{blockIdx.x % plan.column_blocks} * block_columns;
+  const int64_t end = lesser(start + block_columns, p.width);
+  int64_t column = start + thread_index();
+  const bool is_gated = p.activation != Activation::none;
 
-  const auto rounded = [](float x) { return to_float(from_float<T>(x)); };
+  RowOfB<W> b, up_b;
+  int64_t adapter = -1;
+  const auto load_rows = [&](int token) {
+    adapter = column < end ? p.adapter_of(first + token) : -1;
+    b = RowOfB<W>::of(p, adapter, column, plan.packs_of_b);
+    if (is_gated) up_b = RowOfB<W>::of(p, adapter, p.width + column, plan.packs_of_b);
+  };
+  T base[Tile] = {}, up_base[Tile] = {};
+  const auto load_bases = [&] {
 #pragma unroll
-  for (int i = 0; i < Tile; ++i) {
-    if (i >= count) continue;
-    if (is_gated) sums[i] = rounded(activate(p.activation, rounded(sums[i]))) * rounded(ups[i]);
-    p.out.at<T>(first + i)[column] = from_float<T>(sums[i]);
+    for (int i = 0; i < Tile; ++i) {
+      if (column >= end || i >= count) continue;
+      base[i] = p.y.at<T>(first + i)[column];
+      if (is_gated) up_base[i] = p.y.at<T>(first + i)[p.width + column];
+    }
+  };
+  load_rows(0);  // `shrink` came before, and wrote neither the indices nor B.
+  b.prefetch_spans(plan.spans);
+  up_b.prefetch_spans(plan.spans);
+  await_previous_kernel();
+  load_bases();
+  const float* low = stage_low<Tile>(p, plan, first, count);
+
+#pragma unroll 1
+  while (column < end) {
+    float sums[Tile], ups[Tile];
+#pragma unroll
+    for (int i = 0; i < Tile; ++i) sums[i] = to_float(base[i]), ups[i] = to_float(up_base[i]);
+    for (int run = 0, run_end = 0; run < count; run = run_end) {
+      run_end =
+          Tile == 1 ? count : static_cast<int>(p.end_of_run(first + run, first + count) - first);
+      if (run > 0) load_rows(run);
+      b.add_to(sums, low, p.ranks, run, run_end, plan.packs_of_b);
+      up_b.add_to(ups, low, p.ranks, run, run_end, plan.packs_of_b);
+    }
+
+    // A wide tile has only one span.
+    const int64_t done = column;
+    column = Tile == 1 ? column + thread_count() : end;
+    if (column < end) {
+      b.move_on(p, adapter, column, plan.packs_of_b);
+      if (is_gated) up_b.move_on(p, adapter, p.width + column, plan.packs_of_b);
+      load_bases();
+    }
+    const auto rounded = [](float x) { return to_float(from_float<T>(x)); };
+#pragma unroll
+    for (int i = 0; i < Tile; ++i) {
+      if (i >= count) continue;
+      if (is_gated) sums[i] = rounded(activate(p.activation, rounded(sums[i]))) * rounded(ups[i]);
+      p.out.at<T>(first + i)[done] = from_float<T>(sums[i]);
+    }
   }
 }
 
 void run(Call& call, const LoraProblem& p, const LoraPolicy& policy) {
   const int64_t tiles = ceil_div(p.tokens, policy.tile);
-  const int64_t column_blocks = ceil_div(p.width, policy.threads);
+  const int64_t column_blocks = ceil_div(p.width, policy.threads * policy.spans);
   const Plan plan{call.scratch<float>(p.tokens * policy.pieces * p.ranks), policy.pieces,
-                  static_cast<unsigned>(column_blocks), policy.packs && p.aligned_b};
+                  policy.spans, static_cast<unsigned>(column_blocks), policy.packs && p.aligned_b};
   with_lora_types(p, [&](auto type, auto weight) {
     with_constant<1, LoraPolicy::kWideTile>(policy.tile, [&](auto tile) {
       using T = decltype(type);

@@ -34,9 +34,13 @@ struct LoraPolicy : Policy {
 
   int tile = 1;    // tokens that share a block, and the weights too if their adapter is the same
   int pieces = 1;  // blocks that share the depth
+  int spans = 1;   // of as many columns as it has threads, that a block finishes
   bool packs = false;
 
-  std::string describe() const { return fields("tile", tile, "pieces", pieces, "packs", packs); }
+  std::string describe() const {
+    return fields("tile", tile, "pieces", pieces, "packs", packs) +
+           (spans > 1 ? " " + fields("spans", spans) : "");
+  }
 };
 
 std::vector<LoraPolicy> candidates(const Hardware& hardware, const LoraShape& shape);
