@@ -166,7 +166,7 @@ def test_without_a_latent_cache_the_block_stays_vllms(tmp_path, monkeypatch):
         outputs = generate(llm, prompts([1, 70, 5]), 4)
     assert list(left) == [f"model.layers.{index}.self_attn" for index in range(2)]
     assert all("latent" in reason for reason in left.values())
-    assert "ruled_topk" in {launch.kernel for launch in launches}
+    assert "fused_moe" in {launch.op for launch in launches}
     assert_right(saved, outputs)
 
 

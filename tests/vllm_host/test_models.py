@@ -201,7 +201,6 @@ def test_a_pooling_model_gives_the_last_hidden_state(tmp_path, family):
         torch.testing.assert_close(actual, state / state.norm(), atol=1e-4, rtol=0)
 
 
-@pytest.mark.skipif(ON_CUDA, reason="it covers only the CPU")
 def test_batch_invariance_holds_in_chunks_among_other_requests(tmp_path):
     def logprobs(output):
         return [(id, x.logprob) for row in output.outputs[0].logprobs for id, x in row.items()]

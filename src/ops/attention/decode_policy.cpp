@@ -54,11 +54,10 @@ std::vector<AttentionPolicy> wide_decodes(const DecodeShape& shape) {
                           greater(staged_rows * row_bytes, policy.rows * Tile::kSumPitch * 4);
     policies.push_back(policy);
   };
-  const int even =
-      even_row_tiles(shape, is_latent ? Tile::kMostLatentTiles : Tile::kMostPlainTiles);
-  for (const auto& [key_tiles, stages] : {std::pair{4, 2}, {2, 4}, {2, 3}, {2, 2}, {1, 2}})
-    add(even, key_tiles, stages);
-  if (even > 1) add(1, 1, 2);
+  const int key_tiles = Tile::kMostKeys / (is_latent ? 16 : 32);
+  for (int rows = even_row_tiles(shape, is_latent ? 4 : 2); rows > 0; --rows)
+    add(rows, key_tiles, 2);
+  for (const int stages : {4, 2}) add(1, key_tiles / 2, stages);
   return policies;
 }
 

@@ -275,12 +275,19 @@ __global__ void __launch_bounds__(AttentionPolicy::kMaxThreads, D >= 256 ? 1 : 2
     if (step == 0) tiles.load_query(queries);
     const T* tile = ring + stage * key_groups * kTile;
     Floats<4> scores = tiles.products(tile);
+    const auto key_of = [&](int i) {
+      return own_first + step * step_keys + i / 2 * 8 + 2 * t + i % 2;
+    };
+    float factor = p.scale * kLog2E;
+    if (p.softcap > 0 || p.alibi_slopes) {
+      factor = 1;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) scores[i] = score_of(p, scores[i], slope, position - key_of(i));
+    }
     float max = mass.max;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int key = own_first + step * step_keys + i / 2 * 8 + 2 * t + i % 2;
-      const float score = score_of(p, scores[i], slope, position - key);
-      scores[i] = visible.holds(key) ? score : -kInfinity;
+      scores[i] = visible.holds(key_of(i)) ? scores[i] * factor : -kInfinity;
       max = fmaxf(max, scores[i]);
     }
     max = lane_max(max, 4);
@@ -327,8 +334,7 @@ __global__ void __launch_bounds__(AttentionPolicy::kMaxThreads, D >= 256 ? 1 : 2
     shares[group] *= 1 / Tiles::kWeightUnit;
   }
   const DecodeRow row = block.row(grid, own_row);
-#pragma unroll 1
-  for (int column = 16 * key_group + 4 * t; column < p.value_size; column += 16 * key_groups) {
+  const auto joined = [&](int column) {
     Floats<4> total{};
 #pragma unroll
     for (int group = 0; group < kMaxGroups; ++group) {
@@ -337,8 +343,10 @@ __global__ void __launch_bounds__(AttentionPolicy::kMaxThreads, D >= 256 ? 1 : 2
 #pragma unroll
       for (int i = 0; i < 4; ++i) total[i] += shares[group] * part[i];
     }
-    pieces.store<T>(p, row.token, row.head, block.piece, column, total, mass);
-  }
+    return total;
+  };
+  pieces.store_row<T>(p, row.token, row.head, block.piece, mass, 16 * key_group + 4 * t,
+                      16 * key_groups, joined);
 }
 
 void run_decode(Call& call, const AnyAttention& problem, const Pieces& pieces,

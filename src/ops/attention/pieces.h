@@ -51,6 +51,24 @@ struct Pieces {
     Pack<float>::round(weighted).store(values + row * columns + column);
     if (column == 0) masses[row] = mass;
   }
+
+  // The same for every `step`-th four from `first` on, which weighted(column) gives.
+  template <class T, class Weighted>
+  HOTOPS_DEVICE void store_row(const AnyAttention& p, int64_t token, int head, int index, Mass mass,
+                               int first, int step, Weighted weighted) const {
+    if (values == nullptr) {
+#pragma unroll 1
+      for (int column = first; column < p.value_size; column += step)
+        store<T>(p, token, head, index, column, weighted(column), mass);
+      return;
+    }
+    const int64_t row = (token * p.query_heads + head) * launched + index;
+    if (first == 0) masses[row] = mass;
+    float* const to = values + row * columns;
+#pragma unroll 1
+    for (int column = first; column < p.value_size; column += step)
+      Pack<float>::round(weighted(column)).store(to + column);
+  }
 };
 
 Pieces plan_pieces(Call& call, const AttentionShape& shape, const AttentionPolicy& policy);

@@ -57,9 +57,7 @@ constexpr int kDecodeRows = 8;
 
 struct WideDecodeTile {
   static constexpr int kThreads = 256;
-  static constexpr int kMostKeys = 64;        // of a step
-  static constexpr int kMostLatentTiles = 4;  // of kDecodeRows rows
-  static constexpr int kMostPlainTiles = 2;
+  static constexpr int kMostKeys = 64;  // of a step, and half as many where each has a value too
   static constexpr int kSumPitch = kMaxHeadSize + 4;
 
   static constexpr int exchange_bytes(int rows) { return rows * 704; }

@@ -19,8 +19,7 @@ struct Cuts {
   int places;  // at least as many as there are uncut tiles
   int most_pieces;
   int fewest_piece_keys;
-  int alignment;            // of a tile's first key
-  int prefetched_keys = 0;  // of each sequence
+  int alignment;  // of a tile's first key
 };
 
 struct Tally {
@@ -77,24 +76,7 @@ HOTOPS_DEVICE Tile tile_at(const AnyAttention& p, const Cuts& cuts, int place) {
       {visible_keys(p, anchor, length).begin, lesser(round_up(last.end, kKeyAlignment), length)}};
 }
 
-// An uncut context is one block's, which would wait for the memory at every step. So the other
-// blocks of this launch bring each sequence's last keys into L2. The lengths only steer this.
-HOTOPS_DEVICE void prefetch_contexts(const AnyAttention& p, int most_keys) {
-  const int index = static_cast<int>((blockIdx.x - 1) * blockDim.x + threadIdx.x);
-  const int sequence = index / p.kv_heads / most_keys;
-  if (sequence >= p.sequences) return;
-  const int key = key_count(p, sequence) - 1 - index / p.kv_heads % most_keys;
-  const KeyPlace place = key >= 0 ? find_key(p, sequence, key) : KeyPlace{};
-  if (!place) return;
-  for (const View<3>& cache : {p.key_cache, p.value_cache})
-    prefetch(cache.at<uint16_t>(place.block, place.offset, index % p.kv_heads), 2 * p.head_size);
-}
-
 __global__ void __launch_bounds__(kPlanThreads) make_plan(AnyAttention p, Cuts cuts, Plan plan) {
-  if (blockIdx.x > 0) {
-    prefetch_contexts(p, cuts.prefetched_keys);
-    return await_previous_kernel();
-  }
   Tally& tally = *shared_memory<Tally>();
   const int thread = thread_index();
   if (thread < kRanks) tally.ranks[thread] = 0;
@@ -212,12 +194,12 @@ __global__ void __launch_bounds__(kMergeThreads) merge_rows(AnyAttention p, Plan
 Plan plan_tiles(Call& call, const AnyAttention& problem, const AttentionPolicy& policy) {
   const int64_t rows = problem.tokens * problem.group();
   const int64_t piece_keys = policy.fewest_piece_keys;
-  Cuts cuts{policy.rows,
-            policy.piece_keys,
-            static_cast<int>(rows / policy.rows + problem.sequences),
-            policy.splits,
-            static_cast<int>(piece_keys),
-            policy.invariant ? policy.piece_keys : kKeyAlignment};
+  const Cuts cuts{policy.rows,
+                  policy.piece_keys,
+                  static_cast<int>(rows / policy.rows + problem.sequences),
+                  policy.splits,
+                  static_cast<int>(piece_keys),
+                  policy.invariant ? policy.piece_keys : kKeyAlignment};
   const int64_t most_pieces = lesser(problem.table_keys / piece_keys, policy.splits);
 
   Plan plan{};
@@ -235,15 +217,7 @@ Plan plan_tiles(Call& call, const AnyAttention& problem, const AttentionPolicy& 
   plan.counts = call.scratch<PlanCounts>(1);
 
   const int threads = lesser(kPlanThreads, call.hardware().threads_per_block);
-  const Hardware& hardware = call.hardware();
-  const int64_t contexts = problem.sequences * problem.kv_heads;
-  if (policy.invariant && hardware.dependent_launch && !problem.fp8_cache &&
-      cuts.places * problem.kv_heads < hardware.sms) {
-    const int64_t room = hardware.l2_bytes / 4 / (contexts * problem.head_size * 4);
-    cuts.prefetched_keys = static_cast<int>(lesser(room, problem.most_keys));
-  }
-  launch(call, make_plan, 1 + ceil_div(contexts * cuts.prefetched_keys, threads),
-         block_of(threads, sizeof(Tally)), problem, cuts, plan);
+  launch(call, make_plan, 1, block_of(threads, sizeof(Tally)), problem, cuts, plan);
   return plan;
 }
 

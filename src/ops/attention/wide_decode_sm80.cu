@@ -3,6 +3,9 @@
 // One lane group could not hold such rows and still keep loads in flight. So all eight work on
 // every row, in three phases a step: they share the keys and the depth for the scores, the rows for
 // the softmax, and the columns for the values. Both products are transposed, as in decode_sm80.cu.
+//
+// With two groups for each scheduler, a step lasts about four cycles for each of its instructions.
+// So its sizes are constants.
 #include "gpu/lookahead.h"
 #include "ops/attention/decode_block.h"
 
@@ -12,7 +15,6 @@ namespace {
 using Layout = WideDecodeTile;
 constexpr int kGroups = Layout::kThreads / kGroupLanes;
 constexpr int kPassKeys = 4 * kGroups;
-constexpr int kPasses = Layout::kMostKeys / kPassKeys;
 constexpr int kOwnColumns = kMaxHeadSize / kGroups;
 
 // What the phases hand on. The queries and the stages follow it.
@@ -25,21 +27,25 @@ struct alignas(kCacheLineBytes) Exchange {
   Mass masses[Rows];
 };
 
-template <class T, int D, int Tiles>
-HOTOPS_DEVICE void multiply_keys(Exchange<T, Tiles * kTileRows>& shared, const DecodeGrid& grid,
-                                 const T* queries, const T* keys) {
-  const auto [share, key_tile] = grid.key_tiles.split(group_index());
-  const int shares = grid.key_tiles.split(kGroups).quotient;
-  keys += key_tile * kTileKeys * D;
+template <class T, int D, int Tiles, int Keys>
+HOTOPS_DEVICE void multiply_keys(Exchange<T, Tiles * kTileRows>& shared, const T* queries,
+                                 const T* keys) {
+  constexpr int kKeyTiles = Keys / kTileKeys;
+  constexpr int kShares = kGroups / kKeyTiles;  // which take 32 columns in turns
+  const int share = group_index() / kKeyTiles;
+  keys += group_index() % kKeyTiles * kTileKeys * D;
+  const T* const halves[] = {keys + key_offset<D>(2 * share), keys + key_offset<D>(2 * share + 1)};
+  queries += query_offset<D>(share);
   float sums[Tiles][2][4] = {};
-#pragma unroll 3
-  for (int part = share; part < D / 32; part += shares) {
+#pragma unroll
+  for (int column = 0; column < D; column += 32 * kShares) {
+    if (column + 32 * kShares > D && column + 32 * share >= D) break;
     uint32_t k[2][4], q[Tiles][4];
-    load_matrices(k[0], keys + key_offset<D>(2 * part));
-    load_matrices(k[1], keys + key_offset<D>(2 * part + 1));
+    load_matrices(k[0], halves[0] + column);
+    load_matrices(k[1], halves[1] + column);
 #pragma unroll
     for (int tile = 0; tile < Tiles; ++tile)
-      load_matrices(q[tile], queries + tile * kTileRows * D + query_offset<D>(part));
+      load_matrices(q[tile], queries + tile * kTileRows * D + column);
 #pragma unroll
     for (int tile = 0; tile < Tiles; ++tile) {
       mma<T>(sums[tile][0], k[0], q[tile][0], q[tile][1]);
@@ -54,50 +60,60 @@ HOTOPS_DEVICE void multiply_keys(Exchange<T, Tiles * kTileRows>& shared, const D
   }
 }
 
-// One row's softmax, which a group keeps. A lane has the sum of its own keys.
-struct RowSoftmax {
-  KeyRange seen;
-  int position;
-  float slope;
-  Mass mass;
+// The softmax of a group's rows, one from each tile. A lane takes two neighbouring keys of a step,
+// and keeps the sum of its own.
+template <int Tiles>
+struct Softmaxes {
+  KeyRange seen[Tiles];
+  int positions[Tiles];
+  float slopes[Tiles];
+  Mass masses[Tiles];
 
-  template <class T, int Rows>
-  HOTOPS_DEVICE void weigh(const AnyAttention& p, Exchange<T, Rows>& shared, int row, int first_key,
-                           int step_keys) {
-    constexpr int kOwnKeys = Layout::kMostKeys / kGroupLanes;
-    float scores[kOwnKeys];
-    float max = mass.max;
+  HOTOPS_DEVICE static int row_of(int tile) { return tile * kTileRows + group_index(); }
+
+  template <int Keys, class T>
+  HOTOPS_DEVICE void weigh(const AnyAttention& p, Exchange<T, Tiles * kTileRows>& shared,
+                           int first_key) {
+    const int own = 2 * lane_index();
+    const int key = first_key + own;
+    Floats<2> scores[Tiles] = {};
 #pragma unroll
-    for (int i = 0; i < kOwnKeys; ++i) {
-      const int own = lane_index() + i * kGroupLanes;
-      float product = 0;
-#pragma unroll
-      for (int share = 0; share < kGroups; ++share) {
-        const int at = own + share * step_keys;
-        if (at < kGroups * kTileKeys) product += shared.scores[row][at];
-      }
-      const float score = score_of(p, product, slope, position - first_key - own);
-      scores[i] = own < step_keys && seen.holds(first_key + own) ? score : -kInfinity;
-      max = fmaxf(max, scores[i]);
+    for (int i = 0; i < Tiles * kGroups * kTileKeys / Keys; ++i) {
+      const float* from = shared.scores[row_of(i % Tiles)] + i / Tiles * Keys + own % Keys;
+      const auto part = bit_cast<Floats<2>>(*reinterpret_cast<const uint64_t*>(from));
+      scores[i % Tiles] = {{scores[i % Tiles][0] + part[0], scores[i % Tiles][1] + part[1]}};
     }
-    max = lane_max(max);
-    const float shrink = fast_exp2(mass.max - finite_or_zero(max));
-    mass = {max, mass.sum * shrink};
-    if (lane_index() == 0) shared.shrinks[row] = shrink;
+    float factor = p.scale * kLog2E;
+    if (__builtin_expect(p.softcap > 0 || p.alibi_slopes, 0)) {
+      factor = 1;
 #pragma unroll
-    for (int i = 0; i < kOwnKeys; ++i) {
-      const float weight = fast_exp2(scores[i] - finite_or_zero(max));
-      mass.sum += weight;
-      shared.weights[row][lane_index() + i * kGroupLanes] = from_float<T>(weight);
+      for (int i = 0; i < 2 * Tiles; ++i) {
+        float& score = scores[i / 2][i % 2];
+        score = score_of(p, score, slopes[i / 2], positions[i / 2] - key - i % 2);
+      }
+    }
+#pragma unroll
+    for (int tile = 0; tile < Tiles; ++tile) {
+      Floats<2>& x = scores[tile];
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+        x[i] = own < Keys && seen[tile].holds(key + i) ? x[i] * factor : -kInfinity;
+      Mass& mass = masses[tile];
+      const float max = lane_max(fmaxf(mass.max, fmaxf(x[0], x[1])));
+      const float shrink = fast_exp2(mass.max - finite_or_zero(max));
+      x = {{fast_exp2(x[0] - finite_or_zero(max)), fast_exp2(x[1] - finite_or_zero(max))}};
+      mass = {max, mass.sum * shrink + (x[0] + x[1])};
+      if (lane_index() == 0) shared.shrinks[row_of(tile)] = shrink;
+      reinterpret_cast<uint32_t*>(shared.weights[row_of(tile)])[lane_index()] =
+          round_to_word<T>(x[0], x[1]);
     }
   }
 };
 
 // `weighted` has columns g and g + 8 in each 16 of the group's, of rows 2t and 2t + 1 in each tile.
-template <class T, int D, int Tiles>
+template <class T, int D, int Tiles, int Keys>
 HOTOPS_DEVICE void add_values(float (&weighted)[Tiles][kOwnColumns / 16][4],
-                              const Exchange<T, Tiles * kTileRows>& shared, const T* values,
-                              int step_keys) {
+                              const Exchange<T, Tiles * kTileRows>& shared, const T* values) {
   const int t = lane_index() % 4;
 #pragma unroll
   for (int i = 0; i < 2 * Tiles; ++i) {
@@ -109,8 +125,8 @@ HOTOPS_DEVICE void add_values(float (&weighted)[Tiles][kOwnColumns / 16][4],
     }
   }
   values += group_index() * kOwnColumns;
-#pragma unroll 2
-  for (int key = 0; key < step_keys; key += kTileKeys) {
+#pragma unroll
+  for (int key = 0; key < Keys; key += kTileKeys) {
     uint32_t v[kOwnColumns / 16][4];
 #pragma unroll
     for (int i = 0; i < kOwnColumns / 16; ++i)
@@ -126,7 +142,7 @@ HOTOPS_DEVICE void add_values(float (&weighted)[Tiles][kOwnColumns / 16][4],
   }
 }
 
-template <class T, int D, int Tiles>
+template <class T, int D, int Tiles, int Keys>
 __global__ void __launch_bounds__(Layout::kThreads, 1)
     decode_wide(AnyAttention p, Pieces pieces, DecodeGrid grid, Lookahead ahead) {
   constexpr int kRows = Tiles * kTileRows;
@@ -134,10 +150,10 @@ __global__ void __launch_bounds__(Layout::kThreads, 1)
   static_assert(sizeof(Exchange<T, kRows>) <= Layout::exchange_bytes(kRows));
   auto& shared = *shared_memory<Exchange<T, kRows>>();
   T* const queries = reinterpret_cast<T*>(&shared + 1);
-  const int step_keys = grid.key_tiles.value() * kTileKeys;
-  const int values_at = kIsLatent ? 0 : step_keys * D;  // in a stage
+  constexpr int kPasses = ceil_div(Keys, kPassKeys);
+  constexpr int kValuesAt = kIsLatent ? 0 : Keys * D;  // in a stage
   const auto stage_at = [&](int stage) {
-    return queries + kRows * D + stage * (step_keys * D + values_at);
+    return queries + kRows * D + stage * (Keys * D + kValuesAt);
   };
   const DecodePlace place(grid);
   prefetch_ahead(ahead);
@@ -148,7 +164,7 @@ __global__ void __launch_bounds__(Layout::kThreads, 1)
 
   // Eight lanes copy a key. Each step's pages are looked up one step before its copies start.
   const auto own_key = [&](int step, int pass) {
-    return block.keys.begin + step * step_keys + pass * kPassKeys + thread_index() / 8;
+    return block.keys.begin + step * Keys + pass * kPassKeys + thread_index() / 8;
   };
   int64_t pages[kPasses] = {};
   const auto look_up = [&](int step) {
@@ -178,41 +194,39 @@ __global__ void __launch_bounds__(Layout::kThreads, 1)
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const int first = pass * kPassKeys + 4 * group_index();
-      if (first >= step_keys) break;
+      if (Keys < kPassKeys && first >= Keys) break;
       copy_four_rows<T, D>(stage_at(stage), first, row_in(p.key_cache, step, pass), p);
       if (!kIsLatent)
-        copy_four_rows<T, D>(stage_at(stage) + values_at, first, row_in(p.value_cache, step, pass),
+        copy_four_rows<T, D>(stage_at(stage) + kValuesAt, first, row_in(p.value_cache, step, pass),
                              p);
     }
     look_up(step + 1);
   };
 
-  RowSoftmax softmaxes[Tiles];
+  Softmaxes<Tiles> softmaxes;
 #pragma unroll
   for (int tile = 0; tile < Tiles; ++tile) {
-    const DecodeRow row = block.row(grid, tile * kTileRows + group_index());
-    softmaxes[tile] = {block.seen_from(p, row.position), row.position, slope_of(p, row.head)};
+    const DecodeRow row = block.row(grid, softmaxes.row_of(tile));
+    softmaxes.seen[tile] = block.seen_from(p, row.position);
+    softmaxes.positions[tile] = row.position;
+    softmaxes.slopes[tile] = slope_of(p, row.head);
   }
   float weighted[Tiles][kOwnColumns / 16][4] = {};
   const auto use = [&](int step, int stage) {
-    multiply_keys<T, D, Tiles>(shared, grid, queries, stage_at(stage));
+    multiply_keys<T, D, Tiles, Keys>(shared, queries, stage_at(stage));
     block_barrier();
-#pragma unroll
-    for (int tile = 0; tile < Tiles; ++tile) {
-      softmaxes[tile].weigh(p, shared, tile * kTileRows + group_index(),
-                            block.keys.begin + step * step_keys, step_keys);
-    }
+    softmaxes.template weigh<Keys>(p, shared, block.keys.begin + step * Keys);
     block_barrier();
-    add_values<T, D>(weighted, shared, stage_at(stage) + values_at, step_keys);
+    add_values<T, D, Tiles, Keys>(weighted, shared, stage_at(stage) + kValuesAt);
   };
-  run_staged(ceil_div(greater(block.keys.end - block.keys.begin, 0), step_keys), grid.stages, fetch,
+  run_staged(ceil_div(greater(block.keys.end - block.keys.begin, 0), Keys), grid.stages, fetch,
              use);
 
   // Shared memory turns the sums' columns back into rows.
   auto* const sums = reinterpret_cast<float*>(queries);
 #pragma unroll
   for (int tile = 0; tile < Tiles; ++tile) {
-    const Mass mass{softmaxes[tile].mass.max, lane_sum(softmaxes[tile].mass.sum)};
+    const Mass mass{softmaxes.masses[tile].max, lane_sum(softmaxes.masses[tile].sum)};
     if (lane_index() == 0) shared.masses[tile * kTileRows + group_index()] = mass;
     float* own = sums + (tile * kTileRows + lane_index() % 4 * 2) * Layout::kSumPitch +
                  group_index() * kOwnColumns + lane_index() / 4;
@@ -224,12 +238,22 @@ __global__ void __launch_bounds__(Layout::kThreads, 1)
 #pragma unroll 1
   for (int index = group_index(); index < lesser(block.rows, kRows); index += kGroups) {
     const DecodeRow row = block.row(grid, index);
-#pragma unroll 1
-    for (int column = 4 * lane_index(); column < p.value_size; column += 4 * kGroupLanes) {
-      const auto sum = Pack<float>::load(sums + index * Layout::kSumPitch + column).values();
-      pieces.store<T>(p, row.token, row.head, block.piece, column, sum, shared.masses[index]);
-    }
+    const float* const from = sums + index * Layout::kSumPitch;
+    pieces.store_row<T>(p, row.token, row.head, block.piece, shared.masses[index], 4 * lane_index(),
+                        4 * kGroupLanes,
+                        [&](int column) { return Pack<float>::load(from + column).values(); });
   }
+}
+
+// With less shared memory, a block takes one tile of rows and half the keys.
+template <class T, int D, int Keys, int... Tiles>
+auto* kernel_for(const AttentionPolicy& policy) {
+  auto* kernel = decode_wide<T, D, 1, Keys / 2>;
+  if (policy.piece_keys < Keys) return kernel;
+  with_constant<Tiles...>(policy.rows / kTileRows, [&](auto tiles) {
+    kernel = decode_wide<T, D, decltype(tiles)::value, Keys>;
+  });
+  return kernel;
 }
 
 }  // namespace
@@ -238,16 +262,13 @@ void run_wide_decode(Call& call, const AnyAttention& problem, const Pieces& piec
                      const AttentionPolicy& policy) {
   const DecodeGrid grid(problem, policy, pieces);
   with_half_type(problem.dtype, [&](auto element) {
-    with_constant<1, 2, 3, 4>(policy.rows / kTileRows, [&](auto tiles) {
-      using T = decltype(element);
-      constexpr int kTiles = decltype(tiles)::value;
-      auto* kernel = decode_wide<T, kMaxKeySize, kTiles>;
-      if constexpr (kTiles <= Layout::kMostPlainTiles) {
-        if (!problem.has_narrow_values()) kernel = decode_wide<T, kMaxHeadSize, kTiles>;
-      }
-      launch_looking_ahead(call, kernel, grid.blocks(problem.sequences), policy, problem, pieces,
-                           grid);
-    });
+    using T = decltype(element);
+    constexpr int kKeys = Layout::kMostKeys;
+    auto* kernel = problem.has_narrow_values()
+                       ? kernel_for<T, kMaxKeySize, kKeys, 1, 2, 3, 4>(policy)
+                       : kernel_for<T, kMaxHeadSize, kKeys / 2, 1, 2>(policy);
+    launch_looking_ahead(call, kernel, grid.blocks(problem.sequences), policy, problem, pieces,
+                         grid);
   });
 }
 

@@ -95,10 +95,13 @@ struct DeltaStepShape : DeltaShape {
 
 // The value heads of one key head share its convolution state, so they run in one block or cluster.
 struct DeltaStepPolicy : Policy {
-  static constexpr int kMaxThreads = 1024;
-  static constexpr int kMaxDraftThreads = 512;
   static constexpr int kMaxTaps = 4;
   static constexpr int kDraftTile = 4;
+
+  // The launch bounds, which allow 128, 96 or 64 registers.
+  static constexpr int most_threads(bool drafts, bool two_rows) {
+    return drafts ? 512 : two_rows ? 640 : 1024;
+  }
 
   int pack = 1;
   int cluster = 1;      // blocks a key head: one, or one for each of its value heads
@@ -123,7 +126,7 @@ inline std::vector<DeltaStepPolicy> candidates(const Hardware& hardware,
     const int floats = 2 * kMaxDeltaHeadSize + heads * (3 * shape.value_size + 2);
     DeltaStepPolicy policy;
     policy.threads = threads;
-    policy.registers = shape.longest > 0 ? 128 : 64;
+    policy.registers = shape.longest > 0 ? 128 : cluster > 1 ? 96 : 64;
     policy.shared_bytes = tile * round_up(floats, 4) * 4;
     policy.tile = tile;
     policy.why = why;

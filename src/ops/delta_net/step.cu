@@ -113,8 +113,7 @@ HOTOPS_DEVICE void write_gated_norm(const DeltaStepProblem& p, const StepGrid& g
 }
 
 template <class T, class Rows, int Tile, bool Drafts>
-__global__ void __launch_bounds__(Drafts ? DeltaStepPolicy::kMaxDraftThreads
-                                         : DeltaStepPolicy::kMaxThreads)
+__global__ void __launch_bounds__(DeltaStepPolicy::most_threads(Drafts, Rows::kRows > 1))
     delta_step(const __grid_constant__ DeltaStepProblem p, const __grid_constant__ StepGrid grid) {
   const Divisor::Parts in_cluster = grid.cluster.split(blockIdx.x);
   const Divisor::Parts by_key = grid.key_heads.split(in_cluster.quotient);
@@ -204,15 +203,21 @@ __global__ void __launch_bounds__(Drafts ? DeltaStepPolicy::kMaxDraftThreads
       if (grid.cluster.value() > 1) cluster_wait();
       store_window();
     };
-    if (!kLoadsEarly) move_window_on();
+    if (!kLoadsEarly) {
+      state.load(origin.slot, 0, resumes);
+      state.prefetch_round(origin.slot, Rows::round_rows());
+      move_window_on();
+    }
 
     const auto slot_after = [&](int t) {
       return Drafts ? p.sequences.draft_slots.integer(sequence, done + t) : origin.slot;
     };
-    const KeyScalars of_lone_token = Tile == 1 ? state.scalars_of({grid, 0}) : KeyScalars{};
+    constexpr bool kRoundsShareScalars = Tile == 1 && !kLoadsEarly;
+    const KeyScalars of_lone_token =
+        kRoundsShareScalars ? state.scalars_of({grid, 0}) : KeyScalars{};
 #pragma unroll 1
     for (int first = 0; state.is_busy(first); first += Rows::round_rows()) {
-      if (first > 0 || !kLoadsEarly) {
+      if (first > 0) {
         state.load(origin.slot, first, resumes);
         state.prefetch_round(origin.slot, first + Rows::round_rows());
       }
@@ -220,7 +225,8 @@ __global__ void __launch_bounds__(Drafts ? DeltaStepPolicy::kMaxDraftThreads
       for (int t = 0; t < tokens; ++t) {
         const int64_t slot = slot_after(t);
         const StagedToken token(grid, t);
-        state.template update<T>(first, token, Tile == 1 ? of_lone_token : state.scalars_of(token));
+        state.template update<T>(first, token,
+                                 kRoundsShareScalars ? of_lone_token : state.scalars_of(token));
         state.store(slot, first);
       }
     }

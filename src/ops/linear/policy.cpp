@@ -111,11 +111,7 @@ std::vector<ProductPolicy> invariant_on_tensor_cores(const Hardware& hardware,
     const bool has_room = hardware.shared_bytes_per_block >= 96 << 10;
     add_tensor_core(policies, hardware, shape, has_room && !shape.unsplit ? 4 : 1);
   } else if (policies[0].splits == 1) {
-    // With few rows, smaller blocks let the next kernel begin beside them.
-    const auto on_hopper = static_cast<ptrdiff_t>(policies.size());
     add_tensor_core(policies, hardware, shape, 1);
-    if (shape.rows <= 16 && shape.weight_rows >= int64_t{64} * hardware.sms)
-      std::rotate(policies.begin(), policies.begin() + on_hopper, policies.end());
   }
   return policies;
 }

@@ -39,7 +39,10 @@ ProductPolicy tile_policy(const Hardware& hardware, const LinearShape& shape, in
   const int stage_bytes = (tile_rows + tokens) * kLineBytes;
   // The last warpgroup reads 64 rows, however few of them are weights.
   const int overhang = greater(warpgroups * Tile::kWarpgroupRows * kLineBytes - stage_bytes, 0);
-  const int room = hardware.shared_bytes_per_block - Tile::kBarrierBytes - overhang;
+  // Only the invariant policies take so few rows. They leave room for the next kernel to begin.
+  const int most_bytes =
+      hardware.shared_bytes_per_block / (shape.rows <= kTileTokens[0] && tile_rows <= 128 ? 2 : 1);
+  const int room = most_bytes - Tile::kBarrierBytes - overhang;
   const int64_t steps = ceil_div(shape.depth, Tile::kDepth * splits);
   ProductPolicy policy;
   policy.tier = GpuTier::sm90;
