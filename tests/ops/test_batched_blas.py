@@ -54,6 +54,15 @@ def test_a_prompt_a_chunk_and_decodes_together(portable, heads, head_size):
     check(portable, call, by_row=True)
 
 
+@large
+@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.parametrize("new", [2500, 1100], ids=["prompt", "chunk"])
+def test_the_earlier_tiles_of_a_lone_sequence_take_fewer_keys(portable, new, options):
+    call = prefill(float16, [2500], [new], (16, 1), **OPTIONS[options])
+    assert kernels_of(portable, call) == {"blas_attention"}
+    check(portable, call, by_row=True, every_policy=options == "plain")
+
+
 def test_an_fp8_cache(portable):
     call = prefill(bfloat16, [90], [70], k_scale=0.5, v_scale=3.0)
     call = call.map(lambda name, x: x.to(torch.float8_e4m3fn) if name.endswith("_cache") else x)
@@ -104,8 +113,18 @@ def test_scratch_memory_does_not_grow_with_the_context(portable):
     for length in (8 * 1024, 128 * 1024):
         call = prefill(float16, [length], [512], (16, 2), 256).to(portable.device)
         call.run()
-        before = torch.cuda.memory_allocated()
+        # What the allocator adds to each request depends on the blocks that it has cached.
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         torch.cuda.reset_peak_memory_stats()
         call.run()
-        peaks.append(torch.cuda.max_memory_allocated() - before)
+        peaks.append(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before)
     assert peaks[1] <= peaks[0] < 128 << 20
+
+
+@large
+def test_every_tier_gives_heads_of_512_to_the_blas(target):
+    if target.device == "cpu" or SANITIZED:
+        pytest.skip("nothing here uses a batched BLAS")
+    call = prefill(bfloat16, [2600], [2300], (16, 2), 512)
+    assert kernels_of(target, call) == {"blas_attention"}
+    check(target, call, by_row=True, every_policy=False)

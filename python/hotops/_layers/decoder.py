@@ -50,14 +50,9 @@ class Decoder(NamedTuple):
         """The residual stream before `norm`, which a caller may fuse into the output head."""
         features = iter(batch.image_features)
         inputs = self.layer_embedding and self.layer_embedding(hidden, batch)
-        for index, ((mixer, feed_forward), past) in enumerate(zip(self.layers, pasts, strict=True)):
+        for index, ((mixer, _), past) in enumerate(zip(self.layers, pasts, strict=True)):
             hidden = mixer(hidden, batch, past)  # type: ignore[arg-type]  # each has its own kind
-            if (end := self.layer_ends.get(index)) is not None:
-                assert feed_forward is not None
-                layer_input = None if inputs is None else inputs[:, index]
-                hidden = end.after(feed_forward, hidden, layer_input)
-            elif feed_forward is not None:
-                hidden = feed_forward(hidden)
+            hidden = self._end_layer(index, hidden, inputs)
             if after_layer is not None:
                 after_layer(hidden)
             if (feature := next(features, None)) is not None:
@@ -66,16 +61,24 @@ class Decoder(NamedTuple):
 
     def at_ends(self, hidden: Tensor, batch: Batch, pasts: Iterable[Past], ends: Tensor) -> Tensor:
         """Only the rows of the sequences' last tokens, which spares most of the last layer."""
-        if len(batch.image_features) >= len(self.layers) or self.layer_ends:
+        if len(batch.image_features) >= len(self.layers) or self.layer_embedding:
             return self(hidden, batch, pasts)[ends]
-        (*others, (mixer, feed_forward)), pasts = self.layers, iter(pasts)
+        (*others, (mixer, _)), pasts = self.layers, iter(pasts)
         hidden = self._replace(layers=others)(hidden, batch, islice(pasts, len(others)))
         (past,) = pasts
         if isinstance(mixer, Attention) and isinstance(past, PagedCache):
             hidden = mixer.at_ends(hidden, batch, past, ends)
         else:
             hidden = mixer(hidden, batch, past)[ends]  # type: ignore[arg-type]
-        return hidden if feed_forward is None else feed_forward(hidden)
+        return self._end_layer(len(others), hidden)
+
+    def _end_layer(self, index: int, hidden: Tensor, inputs: Tensor | None = None) -> Tensor:
+        """From its feed-forward block on."""
+        if (feed_forward := self.layers[index].feed_forward) is None:
+            return hidden
+        if (end := self.layer_ends.get(index)) is None:
+            return feed_forward(hidden)
+        return end.after(feed_forward, hidden, None if inputs is None else inputs[:, index])
 
     def blocks(self) -> list[Mixer | FeedForward]:
         blocks = [block for layer in self.layers for block in layer if block is not None]

@@ -4,16 +4,16 @@ namespace hotops {
 namespace {
 
 // Every sequence takes a whole tile, and every tile copies its keys.
-int usual_tile_tokens(const AttentionShape& shape) {
-  constexpr int kMostRows = 8192;  // of all heads, whose scores then take 96 MiB
+// The scores of 8,192 rows, counted over all heads, take 96 MiB.
+int tile_tokens_within(const AttentionShape& shape, int most_rows, int most_tokens) {
   const int64_t mean_tokens = ceil_div(shape.tokens, shape.sequences);
-  const int64_t most = lesser(greater(kMostRows / shape.query_heads, 1), 256);
+  const int64_t most = lesser(greater(most_rows / shape.query_heads, 1), most_tokens);
   return static_cast<int>(lesser(round_up(mean_tokens, 16), most));
 }
 
 }  // namespace
 
-std::vector<BlasAttentionPolicy> candidates(const Hardware& /*hardware*/,
+std::vector<BlasAttentionPolicy> candidates(const Hardware& hardware,
                                             const BlasAttentionShape& shape) {
   const auto make = [](int tile_tokens, int step_keys) {
     BlasAttentionPolicy policy;
@@ -26,9 +26,14 @@ std::vector<BlasAttentionPolicy> candidates(const Hardware& /*hardware*/,
     return policy;
   };
   constexpr int kKeys = BlasAttentionPolicy::kMostStepKeys;
-  const int tokens = usual_tile_tokens(shape);
-  return {make(tokens, kKeys), make(ceil_div(tokens, 2), kKeys), make(tokens, kKeys / 2),
-          make(tokens, kKeys / 8)};
+  const int tokens = tile_tokens_within(shape, 8192, 256);
+  std::vector policies{make(tokens, kKeys), make(ceil_div(tokens, 2), kKeys),
+                       make(tokens, kKeys / 2), make(tokens, kKeys / 8)};
+  // With heads of 512, an H200 took a fifth less time in such tiles.
+  const int large = tile_tokens_within(shape, 16384, 1024);
+  if (hardware.tier == GpuTier::sm90 && large > tokens)
+    policies.insert(policies.begin(), make(large, kKeys));
+  return policies;
 }
 
 // The BLAS gains nothing on a decoding sequence, and gives it as much time as a tile of a prompt.

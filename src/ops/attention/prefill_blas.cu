@@ -3,7 +3,7 @@
 // For each tile of queries and each step of keys, a kernel copies the keys and values out of their
 // pages, the BLAS computes the scores, a kernel turns them into weights, and the BLAS adds up the
 // weighted values. The host knows only a bound on the lengths, so it asks for every step up to
-// that.
+// that. Tiles count back from their sequence's end, so that with one sequence the bound falls too.
 #include "gpu/divisor.h"
 #include "gpu/ragged_tiles.h"
 #include "gpu/reduce.h"
@@ -25,8 +25,8 @@ struct Step {
   Mass* masses;                 // [kv_heads, rows]
   Divisor kv_heads, group, head_packs;
   int tile_tokens;
-  int keys;   // of a step; a multiple of kPassKeys
-  int count;  // of a tile's steps
+  int keys = 0;   // of a step; a multiple of kPassKeys
+  int count = 0;  // of the tile's steps
   int64_t tile = 0;
   int index = 0;
 
@@ -45,11 +45,11 @@ struct Tile {
     const RaggedTile tile = find_ragged_tile(step.tile, p.sequences, step.tile_tokens,
                                              [&](int64_t s) { return first_query(p, s); });
     sequence = tile.sequence;
-    first_token = first_query(p, sequence) + tile.first;
-    const auto left = static_cast<int>(first_query(p, sequence + 1) - first_token);
-    tokens = lesser(left, step.tile_tokens);
+    const int64_t begin = first_query(p, sequence), end = first_query(p, sequence + 1);
+    first_token = greater(end - tile.first - step.tile_tokens, begin);
+    tokens = static_cast<int>(end - tile.first - first_token);
     context = key_count(p, sequence);
-    first_position = context - left;
+    first_position = context - static_cast<int>(end - first_token);
     keys = {visible_keys(p, first_position, context).begin,
             visible_keys(p, first_position + tokens - 1, context).end};
   }
@@ -204,17 +204,31 @@ __global__ void __launch_bounds__(kThreads) finish_tile(AnyAttention p, Step ste
   }
 }
 
-Step plan_steps(Call& call, const AnyAttention& p, const BlasAttentionPolicy& policy) {
+// The most keys that the tokens of a tile can see.
+int64_t most_seen(const AnyAttention& p, int tile_tokens, int64_t tile) {
   int64_t seen = p.most_keys;
-  if (p.window_left >= 0 && p.window_right >= 0)
-    seen = lesser(seen, int64_t{p.window_left} + policy.tile_tokens + p.window_right);
+  if (p.window_right < 0) return seen;
+  if (p.sequences == 1) seen = lesser(seen, seen - tile * tile_tokens + p.window_right);
+  if (p.window_left >= 0)
+    seen = lesser(seen, int64_t{p.window_left} + tile_tokens + p.window_right);
+  return greater(seen, 1);
+}
+
+void divide_keys(Step& step, int64_t seen, const BlasAttentionPolicy& policy) {
+  step.count = static_cast<int>(ceil_div(seen, policy.step_keys));
+  step.keys = static_cast<int>(round_up(ceil_div(seen, step.count), kPassKeys));
+  step.matrices[kScores].stride[1] = step.matrices[kWeights].stride[1] = step.keys;
+}
+
+// With memory for the widest step of any tile.
+Step plan_steps(Call& call, const AnyAttention& p, const BlasAttentionPolicy& policy) {
   Step step;
   step.kv_heads = Divisor(p.kv_heads);
   step.group = Divisor(p.group());
   step.head_packs = Divisor(p.head_size / kSliceLength);
   step.tile_tokens = policy.tile_tokens;
-  step.count = static_cast<int>(ceil_div(seen, policy.step_keys));
-  step.keys = static_cast<int>(round_up(ceil_div(seen, step.count), kPassKeys));
+  const int64_t widest = lesser(most_seen(p, policy.tile_tokens, 0), policy.step_keys);
+  step.keys = static_cast<int>(round_up(widest, kPassKeys));
   const auto matrices = [&](DType dtype, int rows, int columns) {
     return call.scratch(dtype, {p.kv_heads, rows, columns});
   };
@@ -255,6 +269,7 @@ void run(Call& call, const BlasAttentionProblem& specific, const BlasAttentionPo
   with_half_type(p.dtype, [&](auto element) {
     using T = decltype(element);
     for (step.tile = 0; step.tile < tiles; ++step.tile) {
+      divide_keys(step, most_seen(p, step.tile_tokens, step.tile), policy);
       for (step.index = 0; step.index < step.count; ++step.index) {
         launch(call, gather_step<T>, pack_blocks, policy, p, step);
         multiply(call, p, step, kScores, kQueries, kKeys);
