@@ -44,9 +44,9 @@ template <class Columns, int Rows>
 class StateRows {
   using P = typename Columns::Packed;
   using Values = typename P::Values;
-  static constexpr int kLanes = Columns::kLanes;
 
  public:
+  static constexpr int kLanes = Columns::kLanes;
   static constexpr int kRows = Rows;
 
   HOTOPS_DEVICE StateRows(const DeltaStepProblem& p, const StepGrid& grid, int first_head)

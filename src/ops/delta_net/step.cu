@@ -178,6 +178,11 @@ __global__ void __launch_bounds__(DeltaStepPolicy::most_threads(Drafts, Rows::kR
     if (kLoadsEarly) state.load(origin.slot, 0, resumes);
     state.prefetch_round(origin.slot, kLoadsEarly ? Rows::round_rows() : 0);
 
+    // Later this load would queue behind the stores of states.
+    const int own_token = done + lesser(lane_index(), tokens - 1);
+    const auto own_slot =
+        static_cast<int>(Drafts ? p.sequences.draft_slots.integer(sequence, own_token) : 0);
+
     // The window of q and k moves on only when every block of the cluster has read it.
     Window<T, Tile> window;
     int last = -1;
@@ -209,12 +214,19 @@ __global__ void __launch_bounds__(DeltaStepPolicy::most_threads(Drafts, Rows::kR
       move_window_on();
     }
 
-    const auto slot_after = [&](int t) {
-      return Drafts ? p.sequences.draft_slots.integer(sequence, done + t) : origin.slot;
+    // Each run of a row's lanes prepares one of the tile's tokens, for all rounds.
+    constexpr int kLanes = Rows::kLanes;
+    constexpr bool kPrepares = !kLoadsEarly || (Tile > 1 && Tile * kLanes <= kGroupLanes);
+    const KeyScalars prepared =
+        kPrepares ? state.scalars_of({grid, lesser(lane_index() / kLanes, tokens - 1)})
+                  : KeyScalars{};
+    const auto scalars_of = [&](int t) -> KeyScalars {
+      if (!kPrepares) return state.scalars_of({grid, t});
+      if (Tile == 1) return prepared;
+      return {shuffle(prepared.query_scale, t * kLanes), shuffle(prepared.key_scale, t * kLanes),
+              shuffle(prepared.overlap, t * kLanes)};
     };
-    constexpr bool kRoundsShareScalars = Tile == 1 && !kLoadsEarly;
-    const KeyScalars of_lone_token =
-        kRoundsShareScalars ? state.scalars_of({grid, 0}) : KeyScalars{};
+    const auto slot_after = [&](int t) { return Drafts ? shuffle(own_slot, t) : origin.slot; };
 #pragma unroll 1
     for (int first = 0; state.is_busy(first); first += Rows::round_rows()) {
       if (first > 0) {
@@ -224,9 +236,7 @@ __global__ void __launch_bounds__(DeltaStepPolicy::most_threads(Drafts, Rows::kR
 #pragma unroll 1
       for (int t = 0; t < tokens; ++t) {
         const int64_t slot = slot_after(t);
-        const StagedToken token(grid, t);
-        state.template update<T>(first, token,
-                                 kRoundsShareScalars ? of_lone_token : state.scalars_of(token));
+        state.template update<T>(first, {grid, t}, scalars_of(t));
         state.store(slot, first);
       }
     }
