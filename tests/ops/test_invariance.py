@@ -15,7 +15,9 @@ dtypes = pytest.mark.parametrize("dtype", [bfloat16, float32], ids=["bf16", "fp3
 
 @pytest.fixture(autouse=True)
 def invariant(target):
-    with _control.settings(batch_invariant=True):
+    # The emulator lacks Hopper's own kernels, and here no others may take their place.
+    tier = {"gpu_tier": "sm80"} if str(target) == "emulated-sm90" else {}
+    with _control.settings(batch_invariant=True, **tier):
         yield
 
 
