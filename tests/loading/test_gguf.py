@@ -83,10 +83,10 @@ def test_a_converted_model_is_the_original(name):
 
 
 @needs_samples
-def test_gpt_oss_keeps_its_mxfp4_experts():
+def test_gpt_oss_keeps_its_mxfp4_experts(device):
     options = dict(dtype=float32, int8_activations=False)
     original = hotops.from_pretrained(SAMPLES / "gpt_oss-mxfp4", **options)
-    model = hotops.from_pretrained(path_of("gpt_oss", "MXFP4"), **options)
+    model = hotops.from_pretrained(path_of("gpt_oss", "MXFP4"), device_map=device, **options)
     assert model.model.layers[0].mlp.experts.gate_up_proj.encoding == "e2m1"
     tiny_models.assert_close(logits_of(model, TOKENS), logits_of(original, TOKENS))
 
