@@ -98,6 +98,10 @@ HOTOPS_DEVICE float dot(const Floats<N>& a, const Floats<N>& b, float sum = 0) {
   return sum;
 }
 
+HOTOPS_DEVICE void prefetch_element(const View<1>& side, int64_t index) {
+  prefetch_line(side.at<char>() + index * size_of(side.dtype));
+}
+
 // Calls body(Pack{}) for a floating dtype and a policy's pack length.
 template <class Body>
 void with_pack(DType dtype, int length, Body&& body) {

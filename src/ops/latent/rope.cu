@@ -8,10 +8,6 @@
 namespace hotops::gpu {
 namespace {
 
-HOTOPS_DEVICE void prefetch_element(const View<1>& side, int64_t index) {
-  prefetch_line(side.at<char>() + index * size_of(side.dtype));
-}
-
 template <class P>
 HOTOPS_DEVICE void store_latent(const LatentRopeProblem& p, int64_t token) {
   using T = typename P::Element;

@@ -64,14 +64,11 @@ HOTOPS_DEVICE void rotate(Floats<N>& a, Floats<N>& b, const Floats<N>& cos, cons
 HOTOPS_DEVICE void prefetch_factors(const RopeProblem& p, int token, int head, int column) {
   const NormFactor& stored = head < p.query_heads + p.key_heads ? p.key_norm : p.value_norm;
   const View<1>& norm = (head < p.query_heads ? p.query_norm : stored).weight;
-  const auto hint = [](const View<1>& row, int64_t index) {
-    prefetch_line(row.at<char>() + index * size_of(row.dtype));
-  };
   for (int half = 0; norm && half < 2 && column < p.head_size / 2; ++half)
-    hint(norm, half * (p.head_size / 2) + column);
+    prefetch_element(norm, half * (p.head_size / 2) + column);
   const int64_t position = p.positions.integer(token);
   if (position < 0 || position >= p.position_count || 2 * column >= p.rotated) return;
-  hint(p.cos_sin, position * p.cos_sin.stride[0] + 2 * column);
+  prefetch_element(p.cos_sin, position * p.cos_sin.stride[0] + 2 * column);
 }
 
 // A position outside the table leaves its heads unrotated.
