@@ -74,15 +74,8 @@ int64_t duration(const Hardware& hardware, const LinearShape& shape, const Produ
   return greater(own, reading) + own / 4 + waves * (1500 + adding);
 }
 
-}  // namespace
-
-bool suits_sm90(const Hardware& hardware, const LinearShape& shape) {
-  return hardware.tier == GpuTier::sm90 && shape.mappable &&
-         (shape.rows > kTileTokens[0] || hardware.batch_invariant) &&
-         has_tensor_cores(hardware, shape.dtype, shape.aligned);
-}
-
-// As suits the fewest rows, where a split matters most.
+// Into how many parts the invariant policies cut the depth. It depends only on the weights, and
+// suits the fewest rows, where a split matters most.
 int invariant_splits(const Hardware& hardware, LinearShape shape) {
   shape.rows = kTileTokens[0];
   std::pair<int64_t, int> best{INT64_MAX, 1};
@@ -91,6 +84,14 @@ int invariant_splits(const Hardware& hardware, LinearShape shape) {
     best = std::min(best, {duration(hardware, shape, policy), splits});
   }
   return best.second;
+}
+
+}  // namespace
+
+bool suits_sm90(const Hardware& hardware, const LinearShape& shape) {
+  return hardware.tier == GpuTier::sm90 && shape.mappable &&
+         (shape.rows > kTileTokens[0] || hardware.batch_invariant) &&
+         has_tensor_cores(hardware, shape.dtype, shape.aligned);
 }
 
 std::vector<ProductPolicy> sm90_policies(const Hardware& hardware, const LinearShape& shape) {

@@ -26,9 +26,6 @@ struct Sm90LinearTile {
 
 bool suits_sm90(const Hardware& hardware, const LinearShape& shape);
 
-// Into how many parts the invariant policies cut the depth. It depends only on the weights.
-int invariant_splits(const Hardware& hardware, LinearShape shape);
-
 // Best first, and none for a shape that does not suit the kernel.
 std::vector<ProductPolicy> sm90_policies(const Hardware& hardware, const LinearShape& shape);
 
