@@ -21,10 +21,11 @@ struct Operand {
   uint64_t descriptor;
 
   // An MN-major operand that is wider than 64 goes on in tiles that lie `tile_bytes` apart.
-  HOTOPS_DEVICE static Operand at(const void* tile, int tile_bytes = 16) {
+  // Each eight of a tile's rows begin `eight_rows_bytes` after the last.
+  HOTOPS_DEVICE static Operand at(const void* tile, int tile_bytes = 16,
+                                  int eight_rows_bytes = 8 * kTileRowBytes) {
     constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
-    constexpr uint64_t kEightRows = uint64_t{8 * kTileRowBytes / 16} << 32;
-    return {kSwizzle128 | kEightRows |
+    return {kSwizzle128 | static_cast<uint64_t>(eight_rows_bytes / 16) << 32 |
             static_cast<uint32_t>(tile_bytes / 16 << 16 | (shared_address(tile) & 0x3ffff) / 16)};
   }
 
@@ -76,6 +77,12 @@ HOTOPS_DEVICE void wgmma(float (&d)[Count], const uint32_t (&a)[4], Operand b, b
   using Atom = decltype(cute::SM90::GMMA::rs_op_selector<Element<T>, Element<T>, float,
                                                          Shape<T, 2 * Count>, Major::K, MajorB>());
   issue<Atom>(d, std::make_index_sequence<Count>{}, add, a[0], a[1], a[2], a[3], b.descriptor);
+}
+
+// A run of mma.h's C fragments as one D.
+template <int Blocks>
+HOTOPS_DEVICE auto& flat(float (&fragments)[Blocks][4]) {
+  return reinterpret_cast<float(&)[4 * Blocks]>(fragments);
 }
 
 // Goes between ordinary uses of registers and the products that use them next.

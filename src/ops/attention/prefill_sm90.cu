@@ -335,11 +335,6 @@ class Consumer {
     value_ring_.advance();
   }
 
-  template <int Blocks>
-  HOTOPS_DEVICE static auto& flat(float (&fragments)[Blocks][4]) {
-    return reinterpret_cast<float(&)[4 * Blocks]>(fragments);
-  }
-
   const AnyAttention& p_;
   S& shared_;
   const int index_;
