@@ -74,6 +74,14 @@ __global__ void __launch_bounds__(kThreads) merge(AnyAttention p, Pieces pieces,
   if (stores) store_result<T>(p, token, row.remainder, column, weighted, mass, gates);
 }
 
+// More lanes wait for fewer loads in turn. But where results are many, their instructions cost
+// more.
+int lanes_for(int splits, int64_t results) {
+  const int batches = ceil_div(splits, kBatch);
+  if (batches <= 2) return batches;
+  return batches <= 4 || results >= (1 << 16) ? 4 : 16;
+}
+
 }  // namespace
 
 Pieces plan_pieces(Call& call, const AttentionShape& shape, const AttentionPolicy& policy) {
@@ -90,14 +98,13 @@ Pieces plan_pieces(Call& call, const AttentionShape& shape, const AttentionPolic
 
 void merge_pieces(Call& call, const AnyAttention& problem, const Pieces& pieces) {
   if (pieces.values == nullptr) return;
-  const int splits = pieces.most.value();
-  const int lanes = splits <= kBatch ? 1 : splits <= 4 * kBatch ? 4 : 16;
+  const int64_t rows = problem.sequences * problem.max_queries * problem.query_heads;
+  const int lanes = lanes_for(pieces.most.value(), rows * pieces.columns);
   const int row_blocks = ceil_div(pieces.columns / 4, kThreads / lanes);
   const MergeGrid grid{Divisor(row_blocks), Divisor(problem.query_heads),
                        Divisor(problem.max_queries)};
-  const int64_t rows = problem.sequences * problem.max_queries * problem.query_heads;
   with_float_type(problem.dtype, [&](auto element) {
-    with_constant<1, 4, 16>(lanes, [&](auto constant) {
+    with_constant<1, 2, 4, 16>(lanes, [&](auto constant) {
       launch(call, merge<decltype(element), decltype(constant)::value>, rows * row_blocks,
              block_of(kThreads), problem, pieces, grid);
     });
