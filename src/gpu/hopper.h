@@ -65,10 +65,6 @@ class Barrier {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
                  : "memory");
   }
-  // Keeps the phase open until they have landed, and does not count as an arrival.
-  HOTOPS_DEVICE void expect_copies() {
-    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
-  }
 
   HOTOPS_DEVICE bool has_ended(int parity) {
     return cutlass::arch::ClusterBarrier::test_wait(&state_, parity, true);

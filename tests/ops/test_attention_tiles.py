@@ -96,3 +96,63 @@ def test_more_tiles_than_blocks_or_planning_threads(target):
     lengths = [1 + 37 * s % 23 for s in range(530)]
     new = [min(s % 3, length) for s, length in enumerate(lengths)]
     check(target, calls.attention(float16, lengths, new, (2, 2)), by_row=True)
+
+
+def latents(dtype, lengths, new, heads, block_size=16, **options):
+    call = calls.attention(dtype, lengths, new, heads, 576, block_size, **options)
+    call = call.replace(value_cache=call["key_cache"], value_size=512, return_lse=True)
+    return call.replace(gate=call["gate"][..., :512]) if "gate" in call.tensors else call
+
+
+@large
+@pytest.mark.parametrize("heads", [(20, 1), (64, 1), (128, 1), (142, 2)], ids=str)
+def test_latents_in_pieces(target, dtype, heads):
+    check(target, latents(dtype, [1, 0, 47, 48, 49, 193, 2100], None, heads), by_row=True)
+
+
+@large
+@pytest.mark.parametrize("block_size", [1, 5, 16, 20, 1056])
+def test_latents_in_one_pass(target, block_size):
+    """So many sequences fill a card, and the long ones go round the stages more than once."""
+    lengths = [500, 385, *(5 * s % 23 for s in range(68))]
+    call = latents(bfloat16, lengths, None, (9, 1), block_size, extras=["gate", "sinks"])
+    check(target, call, by_row=True)
+
+
+@large
+@pytest.mark.parametrize("options", PIECE_OPTIONS)
+def test_a_few_queries_of_latents(target, options):
+    """A block's rows begin and end within a token. One sequence has fewer keys than queries."""
+    call = latents(float16, [900, 2, 20, 65], [4, 3, 0, 2], (37, 1), **PIECE_OPTIONS[options])
+    check(target, call, by_row=True)
+
+
+@large
+@pytest.mark.parametrize("window_left", [3, 100])
+def test_latents_may_be_dead_up_to_the_window(target, window_left):
+    call = latents(bfloat16, [200], [2], (64, 1), window_left=window_left)
+    dead = torch.arange(200 - 2 - window_left)
+    call["key_cache"][call["block_tables"][0, dead // 16], dead % 16] = torch.nan
+    check(target, call, by_row=True)
+
+
+@large
+def test_scores_of_latents_that_keep_growing(target):
+    call = latents(float16, [400, *[1] * 69], None, (2, 1), scale=1.0)
+    at = torch.arange(400)
+    call["query"].zero_()[:, 0, -1] = 1 / 8
+    call["key_cache"][call["block_tables"][0, at // 16], at % 16, 0, -1] = at.half()
+    check(target, call, by_row=True)
+
+
+@large
+@pytest.mark.parametrize("page", [-1, calls.FAR_PAST_THE_END])
+def test_a_wrong_page_of_latents_harms_no_other_sequence(target, page):
+    if not target.is_gpu:
+        pytest.skip("the CPU refuses it")
+    call = latents(bfloat16, [100, 70], None, (64, 1)).to(target.device)
+    before = call.run()["result[0]"]
+    call["block_tables"][0, 2] = page
+    after = call.run()["result[0]"]
+    assert after.isfinite().all()
+    assert torch.equal(after[1], before[1])

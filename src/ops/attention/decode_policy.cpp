@@ -1,3 +1,6 @@
+#include <algorithm>
+
+#include "ops/attention/latent_tile.h"
 #include "ops/attention/policy.h"
 
 namespace hotops {
@@ -61,6 +64,36 @@ std::vector<AttentionPolicy> wide_decodes(const DecodeShape& shape) {
   return policies;
 }
 
+// The copy engine sees a key as whole panels of 64 columns. A Tile numbers its rows with ints.
+bool suits_latent_decode(const DecodeShape& shape) {
+  return suits_wide_decode(shape) && shape.values_are_keys && shape.head_size % 64 == 0 &&
+         shape.tokens < (1 << 30) && shape.group() <= (1 << 15);
+}
+
+// wgmma multiplies 64 rows however few there are, and its kernel takes longer to start. For 20
+// heads on 4,096 keys, an H200 took 28.3 us against 30.8 with 16 sequences, but 10.7 against 9.1
+// with a single one.
+bool prefers_latent_decode(const Hardware& hardware, const DecodeShape& shape, int64_t rows) {
+  const bool has_many_sequences = shape.sequences * shape.kv_heads >= hardware.sms / 8;
+  return rows > (has_many_sequences ? 2 : 4) * kDecodeRows;
+}
+
+AttentionPolicy latent_decode(int64_t rows) {
+  using Tile = LatentDecodeTile;
+  AttentionPolicy policy;
+  policy.tier = GpuTier::sm90;
+  policy.threads = Tile::kThreads;
+  policy.registers = Tile::kMeanRegisters;
+  policy.shared_bytes = Tile::kSharedBytes;
+  policy.why = "one warpgroup scores the latents for 64 rows, while two sum them up";
+  policy.pack = 8;
+  policy.rows = Tile::kRows;
+  // With many rows, a short piece costs more to write and merge than to compute.
+  policy.piece_keys = rows > Tile::kRows ? 128 : 64;
+  policy.stages = Tile::kStages;
+  return policy;
+}
+
 std::vector<AttentionPolicy> decodes(const Hardware& hardware, const DecodeShape& shape) {
   const int columns = padded_head_size(shape.head_size);
   const int key_bytes = columns * (shape.fp8_cache ? 2 : 4);  // with its value
@@ -111,6 +144,11 @@ std::vector<AttentionPolicy> candidates(const Hardware& hardware, const DecodeSh
     for (const auto& policy :
          suits_wide_decode(shape) ? wide_decodes(shape) : decodes(hardware, shape))
       add(policy, /*waves=*/1);
+  }
+  if (suits_latent_decode(shape)) {
+    add(latent_decode(rows), /*waves=*/1);
+    if (prefers_latent_decode(hardware, shape, rows))
+      std::rotate(policies.begin(), policies.end() - 1, policies.end());
   }
   // Its pieces would differ between the queries of a sequence.
   if (shape.max_queries > 1) {

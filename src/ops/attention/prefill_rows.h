@@ -146,6 +146,9 @@ class RunningSoftmax {
     }
   }
 
+  // The factor of rescale(), for sums that another warp holds.
+  HOTOPS_DEVICE float shrink(int half) const { return shrunk_ ? shrink_[half] : 1; }
+
   HOTOPS_DEVICE Mass total(int half) const {
     return {mass_[half].max, lane_sum(mass_[half].sum, 4)};
   }
