@@ -34,8 +34,8 @@ constexpr int kSumPitch = kMaxHeadSize + 8;  // which spreads a fragment's rows 
 // The queries pass through the last boxes, on their way to the registers.
 constexpr int kFirstQueryBox = kBoxes - kRows / kBoxRows;
 
-// Ids for team_barrier. There is a kWeighed for each stage.
-enum Meeting { kScorer = 1, kSummers, kQueriesTaken, kEnded, kWeighed };
+// Ids for team_barrier.
+enum Meeting { kScorer = 1, kSummers, kQueriesTaken, kEnded };
 
 // Eight keys, which one copy moves. Once they are scored, their weights replace the last panel.
 template <class T>
@@ -57,6 +57,7 @@ struct Shared {
   Mass masses[kRows];
   Tile tile;
   Barrier full[kStages];
+  Barrier weighed[kStages];
 
   HOTOPS_DEVICE Box<T>* stage(int index) { return boxes + index * kStageBoxes; }
 };
@@ -177,7 +178,7 @@ HOTOPS_DEVICE void score_keys(const AnyAttention& p, Shared<T>& shared, int kv_h
   load_queries(p, shared, kv_head, queries);
   const LaneRows rows{shared.tile, kv_head, first_lane_row()};
   RunningSoftmax softmax;
-  int held_back = 0;  // the meeting that the last step still owes the summers, if any
+  int held_back = -1;  // the stage whose weights the summers have yet to be told of, if any
   Ring<kStages> ring;
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
@@ -185,7 +186,7 @@ HOTOPS_DEVICE void score_keys(const AnyAttention& p, Shared<T>& shared, int kv_h
     shared.full[ring.stage].wait(ring.parity);
     publish_shared_writes();  // those of copy_row
     start_scores(products, shared, ring.stage, queries);
-    if (held_back != 0) team_arrive(held_back, Layout::kThreads);
+    if (held_back >= 0) shared.weighed[held_back].arrive();
     const KeyRange clear = shared.tile.clear;
     const int key = shared.tile.keys.begin + step * kKeys;
     const bool masked = warp_any(key < clear.begin || key + kKeys > clear.end);
@@ -208,11 +209,11 @@ HOTOPS_DEVICE void score_keys(const AnyAttention& p, Shared<T>& shared, int kv_h
 
     // If the next keys are there, their product goes ahead of this step's sums, which then keep the
     // tensor cores busy during the next softmax.
-    held_back = kWeighed + ring.stage;
+    held_back = ring.stage;
     ring.advance();
     if (step + 1 == steps || warp_any(!shared.full[ring.stage].has_ended(ring.parity))) {
-      team_arrive(held_back, Layout::kThreads);
-      held_back = 0;
+      shared.weighed[held_back].arrive();
+      held_back = -1;
     }
   }
 #pragma unroll
@@ -279,8 +280,10 @@ HOTOPS_DEVICE void sum_values(const AnyAttention& p, const Pieces& pieces, const
   const int own_key = block.keys.begin + warp * kBoxRows + lane_index() / 4;
   const auto look_up = [&](int step) { return place_of(p, grid, block, own_key + step * kKeys); };
   const auto load = [&](int step, int stage, KeyPlace place) {
-    if (step < steps && warp < kStageBoxes)
-      load_keys(p, map, block.kv_head, place, shared.stage(stage)[warp], shared.full[stage]);
+    if (step >= steps) return;
+    // Every summer has read the stage's shrinks, so every one must let go of them.
+    if (warp >= kStageBoxes) return shared.full[stage].arrive();
+    load_keys(p, map, block.kv_head, place, shared.stage(stage)[warp], shared.full[stage]);
   };
 
   KeyPlace next = look_up(0);
@@ -296,7 +299,7 @@ HOTOPS_DEVICE void sum_values(const AnyAttention& p, const Pieces& pieces, const
   Ring<kStages> ring;
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, ring.advance()) {
-    team_barrier(kWeighed + ring.stage, Layout::kThreads);
+    shared.weighed[ring.stage].wait(ring.parity);
     start_sums(sums, shared, ring.stage, summer);
     next = look_up(step + kStages);
     await_products<0>();
@@ -318,7 +321,8 @@ __global__ void __launch_bounds__(Layout::kThreads, 1)
   prefetch_ahead(ahead);
   if (thread_index() == 0) {
     prefetch_map(map);
-    for (Barrier& full : shared.full) full.init(kStageBoxes * kGroupLanes);
+    for (Barrier& full : shared.full) full.init(kSummerThreads);
+    for (Barrier& weighed : shared.weighed) weighed.init(kWarpgroupThreads);
     publish_barriers();
   }
   if (!p.settled) await_previous_kernel();
