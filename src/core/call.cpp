@@ -10,10 +10,11 @@
 namespace hotops {
 namespace {
 
-// This thread's latest kernel in a graph, and all that its call may write.
+// This thread's latest kernel in a graph, and all that may be written until it ends.
 struct CapturedKernel {
   GraphEnd end;
   std::vector<ByteRange> written;
+  bool outlasts_next = false;  // it may still run when the kernel after the next one starts
 };
 thread_local CapturedKernel last_captured;
 
@@ -110,10 +111,17 @@ bool Call::is_settled(const std::vector<Tensor>& tensors) const {
   return *end == last_captured.end && std::none_of(tensors.begin(), tensors.end(), is_written);
 }
 
+bool Call::lets_next_start_early() const { return last_captured.outlasts_next = is_settled({}); }
+
 void Call::note_launch() const {
   if (!hardware().dependent_launch) return;
-  if (const std::optional<GraphEnd> end = gpu_backend().graph_end(context_.stream(device_)))
-    last_captured = {*end, operands_.written_ranges()};
+  const std::optional<GraphEnd> end = gpu_backend().graph_end(context_.stream(device_));
+  if (!end) return;
+  CapturedKernel own{*end, operands_.written_ranges()};
+  if (last_captured.outlasts_next)
+    own.written.insert(own.written.end(), last_captured.written.begin(),
+                       last_captured.written.end());
+  last_captured = std::move(own);
 }
 
 Tensor Call::scratch(DType dtype, std::initializer_list<int64_t> sizes) {

@@ -58,8 +58,11 @@ class Call {
   void require_offsets(const char* name, const Tensor& cu_seqlens, int64_t tokens);
 
   // Whether the next kernel may read these before it waits for the previous one. That is known only
-  // in a graph, where the previous kernel is ours and writes none of them.
+  // in a graph, where the kernels that may still run are ours and write none of them.
   bool is_settled(const std::vector<Tensor>& tensors) const;
+  // Whether the next kernel may let the one after it start at once, which hides a brief kernel's
+  // launch behind the previous one. If so, is_settled() from then on looks back past it.
+  bool lets_next_start_early() const;
   // After each launch of a kernel of ours.
   void note_launch() const;
 

@@ -64,21 +64,28 @@ HOTOPS_DEVICE Word load_once(const Word* address) {
   return __ldcs(address);
 }
 
+// Every kernel does this after its wait. It may do so sooner if `Call::lets_next_start_early`.
+HOTOPS_DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
+}
+
 // Where the card has dependent launch, a kernel starts while the one before it still runs.
 // Every thread calls this before it writes global memory, and before it reads any, but for:
 // - prefetches, and reads that only steer prefetches. Such a value may be stale, so it is checked
 //   to be in range, and is read again after the wait.
 // - reads of packed weights, which no kernel of ours writes.
 // - reads of tensors that `Call::is_settled` vouches for.
-// - reads of what was written two or more kernels ago, if the same op launched the kernel before.
-//   The next kernel starts only when all blocks of this one are past the wait, so by then every
-//   earlier kernel has ended.
+// - reads of what was written two or more kernels ago, if the same op launched the kernel before,
+//   and that one lets the next start only after its own wait. By then every earlier kernel has
+//   ended.
 // It may be repeated.
 HOTOPS_DEVICE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   cudaGridDependencySynchronize();
-  cudaTriggerProgrammaticLaunchCompletion();
 #endif
+  let_next_kernel_start();
 }
 
 // A hint to bring whole packs into L2. It cannot make a later load stale.

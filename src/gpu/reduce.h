@@ -11,6 +11,13 @@ HOTOPS_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kGroupLan
 HOTOPS_DEVICE int group_index() { return static_cast<int>(threadIdx.x / kGroupLanes); }
 HOTOPS_DEVICE int group_count() { return static_cast<int>(blockDim.x / kGroupLanes); }
 
+template <class T>
+HOTOPS_DEVICE const T* shuffle_address(const T* address, int lane) {
+  const auto bits = reinterpret_cast<uint64_t>(address);
+  const uint64_t high = shuffle(static_cast<uint32_t>(bits >> 32), lane);
+  return reinterpret_cast<const T*>(high << 32 | shuffle(static_cast<uint32_t>(bits), lane));
+}
+
 // Over each run of `lanes` lanes, a power of two. The whole group must call it.
 template <class T>
 HOTOPS_DEVICE T lane_sum(T value, int lanes = kGroupLanes) {

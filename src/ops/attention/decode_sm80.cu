@@ -11,13 +11,6 @@
 namespace hotops::gpu {
 namespace {
 
-template <class T>
-HOTOPS_DEVICE const T* shuffle_address(const T* address, int lane) {
-  const auto bits = reinterpret_cast<uint64_t>(address);
-  const uint64_t high = shuffle(static_cast<uint32_t>(bits >> 32), lane);
-  return reinterpret_cast<const T*>(high << 32 | shuffle(static_cast<uint32_t>(bits), lane));
-}
-
 // Row g's dot products with keys 2t, 2t + 1, 2t + 8 and 2t + 9. load(k, i) gets the A fragment of
 // the keys' i-th 16 columns.
 template <class T, int D, class Load>

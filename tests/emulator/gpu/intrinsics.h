@@ -109,6 +109,7 @@ Word load_once(const Word* address) {
   return *address;
 }
 
+inline void let_next_kernel_start() {}
 inline void await_previous_kernel() { emulator::awaited_previous_kernel = true; }
 
 inline void prefetch(const void* address, int bytes) { emulator::check_prefetch(address, bytes); }
