@@ -28,6 +28,7 @@ struct RopeProblem : RopeShape {
   int64_t slot_count = 0;
   bool fp8_cache = false;
   float key_scale = 1, value_scale = 1;
+  bool settled = false;  // all but query, key and value may be read before the wait
 
   // Query heads, then key heads, then value heads if those are cached.
   HOTOPS_INLINE int heads() const { return query_heads + (slots ? 2 : 1) * key_heads; }

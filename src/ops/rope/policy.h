@@ -8,7 +8,6 @@ namespace hotops {
 struct RopeShape : RowShape {};
 
 struct RopePolicy : RowPolicy {
-  static constexpr int kMostPrefetchingRows = 4096;  // more hide each other's waits
   static constexpr int kMaxThreads = 256;
 };
 
@@ -19,7 +18,7 @@ inline std::vector<RopePolicy> candidates(const Hardware& hardware, const RopeSh
   for (const int threads : {128, RopePolicy::kMaxThreads, 64}) {
     RopePolicy policy;
     policy.threads = threads;
-    policy.registers = 64;
+    policy.registers = 80;
     policy.why = "a thread owns both packs that rotate together";
     policy.invariant = true;
     policy.pack = pack;

@@ -99,6 +99,8 @@ void rope_and_cache(Context& context, const Tensor& query, const Tensor& key, co
   problem.fp8_cache = is_fp8(cache.keys);
   problem.key_scale = cache.key_scale;
   problem.value_scale = cache.value_scale;
+  problem.settled = call.is_settled({rope.positions, rope.cos_sin_cache, slot_mapping,
+                                     norms.query_weight, norms.key_weight, norms.value_weight});
   run(call, problem, head_size);
 }
 

@@ -60,81 +60,129 @@ HOTOPS_DEVICE void rotate(Floats<N>& a, Floats<N>& b, const Floats<N>& cos, cons
   }
 }
 
-// Each would be a miss of its own, one after the other. The position only steers this.
-HOTOPS_DEVICE void prefetch_factors(const RopeProblem& p, int token, int head, int column) {
-  const NormFactor& stored = head < p.query_heads + p.key_heads ? p.key_norm : p.value_norm;
-  const View<1>& norm = (head < p.query_heads ? p.query_norm : stored).weight;
-  for (int half = 0; norm && half < 2 && column < p.head_size / 2; ++half)
-    prefetch_element(norm, half * (p.head_size / 2) + column);
-  const int64_t position = p.positions.integer(token);
-  if (position < 0 || position >= p.position_count || 2 * column >= p.rotated) return;
-  prefetch_element(p.cos_sin, position * p.cos_sin.stride[0] + 2 * column);
+// The two packs of a head that turn by the angles from `angle` on.
+template <class P>
+struct Turn {
+  using T = typename P::Element;
+
+  int angle, first, second;
+  bool has_first, has_second;
+  P a, b;
+
+  HOTOPS_DEVICE Turn(const RopeProblem& p, int width, int angle) : angle(angle) {
+    const bool apart = p.is_neox && 2 * angle < p.rotated;
+    first = apart ? angle : 2 * angle;
+    second = first + (apart ? p.rotated / 2 : P::kLength);
+    has_first = 2 * angle < width;
+    has_second = has_first && second < width;
+  }
+
+  HOTOPS_DEVICE void load(const T* head) {
+    if (has_first) a = P::load(head + first);
+    if (has_second) b = P::load(head + second);
+  }
+
+  HOTOPS_DEVICE float add_squares(float sum) const {
+    return dot(b.values(), b.values(), dot(a.values(), a.values(), sum));
+  }
+};
+
+// Each P::load_either() would wait for its own load.
+template <class P>
+HOTOPS_DEVICE void load_both(const View<1>& side, int64_t first, int64_t second,
+                             typename P::Values& a, typename P::Values& b) {
+  if (side.dtype == DType::float32) {
+    a = P::load_either(side, first);
+    b = P::load_either(side, second);
+  } else {
+    a = P::load(side.at<typename P::Element>() + first).values();
+    b = P::load(side.at<typename P::Element>() + second).values();
+  }
 }
 
-// A position outside the table leaves its heads unrotated.
+// All that a turn needs beside the head. A position outside the table leaves it unrotated.
+template <class P>
+struct Factors {
+  typename P::Values first_weights{}, second_weights{}, cos{}, sin{};
+  bool rotates;
+
+  HOTOPS_DEVICE Factors(const RopeProblem& p, const Head<typename P::Element>& head,
+                        int64_t position, const Turn<P>& turn)
+      : rotates(turn.has_first && head.rotates && 2 * turn.angle < p.rotated && position >= 0 &&
+                position < p.position_count) {
+    if (head.norm.weight && turn.has_first)
+      load_both<P>(head.norm.weight, turn.first, turn.has_second ? turn.second : turn.first,
+                   first_weights, second_weights);
+    const int64_t angles = position * p.cos_sin.stride[0] + turn.angle;
+    if (rotates) load_both<P>(p.cos_sin, angles, angles + p.rotated / 2, cos, sin);
+  }
+};
+
 template <class P, bool Caches>
-__global__ void __launch_bounds__(RopePolicy::kMaxThreads, 4)
-    rotate_heads(RopeProblem p, int lane_bits, Divisor heads) {
+__global__ void __launch_bounds__(RopePolicy::kMaxThreads, 3)
+    rotate_heads(RopeProblem p, int lane_bits, Divisor heads, bool starts_next_early) {
   using T = typename P::Element;
-  constexpr int N = P::kLength;
+  if (starts_next_early) let_next_kernel_start();
   const int lanes = 1 << lane_bits;
-  const int lane = thread_index() & (lanes - 1);
+  const int step = lanes * P::kLength;
   const unsigned row = blockIdx.x * (blockDim.x >> lane_bits) + (threadIdx.x >> lane_bits);
   const Divisor::Parts place = heads.split(lesser(row, static_cast<unsigned>(p.rows - 1)));
   const int token = place.quotient;
   const int width = row < p.rows ? static_cast<int>(p.width) : 0;
-  if (Caches && row < p.rows && p.rows <= RopePolicy::kMostPrefetchingRows)
-    prefetch_factors(p, token, place.remainder, lane * N);
-  await_previous_kernel();
+  Turn<P> turn(p, width, (thread_index() & (lanes - 1)) * P::kLength);
+
+  // Whichever of the head and its factors can be had first is asked for first.
+  if (!p.settled) await_previous_kernel();
   const int64_t position = p.positions.integer(token);
   const Head<T> head = find_head<T, Caches>(p, token, place.remainder);
+  if (!p.settled) turn.load(head.from);
+  Factors<P> factors(p, head, position, turn);
+  if (p.settled) {
+    await_previous_kernel();
+    turn.load(head.from);
+  }
 
   float scale = 1;
   if (Caches && (p.query_norm.weight || p.key_norm.weight || p.value_norm.weight)) {
-    float squares = 0;
-#pragma unroll 2
-    for (int column = lane * N; column < width; column += lanes * N) {
-      const auto x = P::load(head.from + column).values();
-      squares = dot(x, x, squares);
+    float squares = turn.add_squares(0);
+#pragma unroll 1
+    for (int angle = turn.angle + step; 2 * angle < width; angle += step) {
+      Turn<P> later(p, width, angle);
+      later.load(head.from);
+      squares = later.add_squares(squares);
     }
     scale = inverse_rms(lane_sum(squares, lanes), p.head_size, head.norm.eps);
   }
-  if (head.to == nullptr) return;
+  if (head.to == nullptr || !turn.has_first) return;
 
-  const int half = p.rotated / 2;
 #pragma unroll 1
-  for (int angle = lane * N; 2 * angle < width; angle += lanes * N) {
-    const bool apart = p.is_neox && angle < half;
-    const int first = apart ? angle : 2 * angle;
-    const int second = first + (apart ? half : N);
-    const bool whole = second < width;
-    P a = P::load(head.from + first);
-    P b = whole ? P::load(head.from + second) : P{};
+  for (;;) {
+    P a = turn.a;
+    P b = turn.b;
     if (Caches && head.norm.weight) {
-      const auto norm = [&](const P& x, int column) {
-        return P::round(normalised(x.values(), scale, P::load_either(head.norm.weight, column),
-                                   head.norm.offset));
-      };
-      a = norm(a, first);
-      if (whole) b = norm(b, second);
+      a = P::round(normalised(a.values(), scale, factors.first_weights, head.norm.offset));
+      b = P::round(normalised(b.values(), scale, factors.second_weights, head.norm.offset));
     }
-    if (head.rotates && angle < half && position >= 0 && position < p.position_count) {
-      const int64_t angles = position * p.cos_sin.stride[0] + angle;
+    if (factors.rotates) {
       auto x = a.values();
       auto y = b.values();
-      rotate(x, y, P::load_either(p.cos_sin, angles), P::load_either(p.cos_sin, angles + half),
-             p.is_neox);
+      rotate(x, y, factors.cos, factors.sin, p.is_neox);
       a = P::round(x);
       b = P::round(y);
     }
     if (Caches && p.fp8_cache && place.remainder >= p.query_heads) {
       const float cache_scale = head.rotates ? p.key_scale : p.value_scale;
-      store_codes(static_cast<Float8*>(head.to) + first, a.values(), cache_scale);
-      if (whole) store_codes(static_cast<Float8*>(head.to) + second, b.values(), cache_scale);
+      store_codes(static_cast<Float8*>(head.to) + turn.first, a.values(), cache_scale);
+      if (turn.has_second)
+        store_codes(static_cast<Float8*>(head.to) + turn.second, b.values(), cache_scale);
     } else {
-      a.store(static_cast<T*>(head.to) + first);
-      if (whole) b.store(static_cast<T*>(head.to) + second);
+      a.store(static_cast<T*>(head.to) + turn.first);
+      if (turn.has_second) b.store(static_cast<T*>(head.to) + turn.second);
     }
+    if (2 * (turn.angle + step) >= width) return;
+    turn = Turn<P>(p, width, turn.angle + step);
+    turn.load(head.from);
+    factors = Factors<P>(p, head, position, turn);
   }
 }
 
@@ -143,7 +191,8 @@ void run(Call& call, const RopeProblem& problem, const RopePolicy& policy) {
     const int64_t blocks = ceil_div(problem.rows, policy.threads / policy.lanes);
     using P = decltype(pack);
     launch(call, problem.slots ? rotate_heads<P, true> : rotate_heads<P, false>, blocks, policy,
-           problem, __builtin_ctz(policy.lanes), Divisor(problem.heads()));
+           problem, __builtin_ctz(policy.lanes), Divisor(problem.heads()),
+           call.lets_next_start_early());
   });
 }
 
