@@ -28,12 +28,13 @@ __global__ void __launch_bounds__(kThreads) merge(AnyAttention p, Pieces pieces,
   if (query.remainder >= sequence.queries) return await_previous_kernel();
   const int64_t token = sequence.first_token + query.remainder;
   const Floats<4> gates = stores ? load_gates<T>(p, token, row.remainder, column) : Floats<4>{};
-  const int64_t first_piece = (token * p.query_heads + row.remainder) * pieces.launched;
+  const int64_t first_piece = (token * p.query_heads + row.remainder) * pieces.launched + lane;
+  const Mass* own_masses = pieces.masses + first_piece;
+  const float* own_values = pieces.values + first_piece * pieces.columns + column;
+  const KeyRange keys = sequence.context(p);
+  const int count =
+      inside ? ceil_div(greater(keys.end - keys.begin, 0), pieces.length_for(keys)) - lane : 0;
   await_previous_kernel();
-  const auto exists = [&](int index) {
-    const KeyRange range = pieces.piece(sequence.context(p), index);
-    return inside && range.begin < range.end;
-  };
 
   Mass mass;
   Floats<4> weighted{};
@@ -44,16 +45,16 @@ __global__ void __launch_bounds__(kThreads) merge(AnyAttention p, Pieces pieces,
     for (int j = 0; j < 4; ++j) weighted[j] *= shrink;
   };
 #pragma unroll 1
-  for (int first = lane; exists(first); first += kBatch * Lanes) {
+  for (int first = 0; first < count; first += kBatch * Lanes) {
     Mass masses[kBatch];
     Pack<float> values[kBatch];
     float max = mass.max;
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const bool live = exists(first + i * Lanes);
-      const float* from = pieces.values + (first_piece + first) * pieces.columns + column;
-      masses[i] = live ? pieces.masses[first_piece + first + i * Lanes] : Mass{};
-      values[i] = live ? Pack<float>::load(from + i * Lanes * pieces.columns) : Pack<float>{};
+      const int index = first + i * Lanes;
+      masses[i] = index < count ? own_masses[index] : Mass{};
+      values[i] =
+          index < count ? Pack<float>::load(own_values + index * pieces.columns) : Pack<float>{};
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) max = fmaxf(max, masses[i].max);

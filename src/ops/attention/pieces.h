@@ -32,9 +32,13 @@ struct Pieces {
   float* values = nullptr;  // [T, q_heads, launched, columns]; null in one pass
   Mass* masses = nullptr;   // [T, q_heads, launched]
 
-  HOTOPS_DEVICE KeyRange piece(KeyRange keys, int index) const {
+  HOTOPS_DEVICE int length_for(KeyRange keys) const {
     const int share = most.split(greater(keys.end - keys.begin, 1) + most.value() - 1).quotient;
-    const int length = (share + unit - 1) & -unit;
+    return (share + unit - 1) & -unit;
+  }
+
+  HOTOPS_DEVICE KeyRange piece(KeyRange keys, int index) const {
+    const int length = length_for(keys);
     const int begin = keys.begin + index * length;
     return {begin, lesser(begin + length, keys.end)};
   }
@@ -52,14 +56,24 @@ struct Pieces {
     if (column == 0) masses[row] = mass;
   }
 
-  // The same for every `step`-th four from `first` on, which weighted(column) gives.
+  // The same for every `step`-th four from `first` on, which weighted(column) gives. Rows are whole
+  // packs of 16-bit values.
   template <class T, class Weighted>
   HOTOPS_DEVICE void store_row(const AnyAttention& p, int64_t token, int head, int index, Mass mass,
                                int first, int step, Weighted weighted) const {
     if (values == nullptr) {
+      const RowEnd end = end_row(p, head, mass);
+      if (p.lse && first == 0) *p.lse.at<float>(head, token) = end.lse;
+      T* const out = p.out.at<T>(token, head);
 #pragma unroll 1
-      for (int column = first; column < p.value_size; column += step)
-        store<T>(p, token, head, index, column, weighted(column), mass);
+      for (int column = first; column < p.value_size; column += step) {
+        const Floats<4> gates = load_gates<T>(p, token, head, column);
+        Floats<4> x = weighted(column);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) x[i] = mass.sum == 0 ? 0 : x[i] * end.factor * gates[i];
+        *reinterpret_cast<uint2*>(out + column) = {round_to_word<T>(x[0], x[1]),
+                                                   round_to_word<T>(x[2], x[3])};
+      }
       return;
     }
     const int64_t row = (token * p.query_heads + head) * launched + index;

@@ -81,13 +81,14 @@ HOTOPS_DEVICE RowEnd end_row(const AnyAttention& p, int head, Mass mass) {
   return {shrink / mass.sum * p.value_scale, (mass.max + log2f(mass.sum)) / kLog2E};
 }
 
+// Their sigmoids, or ones.
 template <class T>
 HOTOPS_DEVICE Floats<4> load_gates(const AnyAttention& p, int64_t token, int head, int column) {
-  Floats<4> gates{};
+  Floats<4> gates{{1, 1, 1, 1}};
+  if (!p.gate) return gates;
 #pragma unroll
-  for (int i = 0; p.gate && i < 4; ++i) {
-    gates[i] = to_float(p.gate.at<T>(token, head)[lesser(column + i, p.value_size - 1)]);
-  }
+  for (int i = 0; i < 4; ++i)
+    gates[i] = sigmoid(to_float(p.gate.at<T>(token, head)[lesser(column + i, p.value_size - 1)]));
   return gates;
 }
 
@@ -98,7 +99,7 @@ HOTOPS_DEVICE void store_result(const AnyAttention& p, int64_t token, int head, 
   const RowEnd end = end_row(p, head, mass);
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const float value = weighted[i] * end.factor * (p.gate ? sigmoid(gates[i]) : 1);
+    const float value = weighted[i] * end.factor * gates[i];
     if (column + i < p.value_size)
       p.out.at<T>(token, head)[column + i] = from_float<T>(mass.sum == 0 ? 0 : value);
   }

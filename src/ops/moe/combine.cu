@@ -11,12 +11,6 @@ template <class T>
 struct Choice {
   const T* row = nullptr;  // of y, unless the choice adds nothing
   float weight = 0;
-
-  HOTOPS_DEVICE const T* row_of(int lane) const {
-    const auto address = reinterpret_cast<uint64_t>(row);
-    const uint64_t high = shuffle(static_cast<uint32_t>(address >> 32), lane);
-    return reinterpret_cast<const T*>(high << 32 | shuffle(static_cast<uint32_t>(address), lane));
-  }
 };
 
 template <class T>
@@ -55,9 +49,12 @@ __global__ void __launch_bounds__(CombinePolicy::kThreads, Packs == 1 ? 7 : 5)
                        (group_index() & ((1 << row_group_bits) - 1));
   const int64_t column = span * Packs * kStride + lane_index() * P::kLength;
   const auto inside = [&](int pack) { return column + pack * kStride < p.width; };
-  await_previous_kernel();
+  if (!p.routing_is_older || token >= p.rows) await_previous_kernel();
   if (token >= p.rows) return;
   T* const out = p.out.at<T>(token) + column;
+  const float shared_logit = p.shared_logits ? p.shared_logits.load(token) : kInfinity;
+  Choice<T> own = look_up<T>(p, token, lane_index());
+  await_previous_kernel();
 
   P shared[Packs], residual[Packs];
 #pragma unroll
@@ -66,16 +63,15 @@ __global__ void __launch_bounds__(CombinePolicy::kThreads, Packs == 1 ? 7 : 5)
     if (p.residual && inside(j))
       residual[j] = P::load(p.residual.at<T>(token) + column + j * kStride);
   }
-  const float shared_weight = p.shared_logits ? sigmoid(p.shared_logits.load(token)) : 1;
+  const float shared_weight = sigmoid(shared_logit);
 
   typename P::Values sums[Packs] = {};
-  Choice<T> own;
   for (int first = 0; first < p.topk; first += kChoices) {
     const int lane = first % kGroupLanes;
-    if (lane == 0) own = look_up<T>(p, token, first + lane_index());
+    if (lane == 0 && first > 0) own = look_up<T>(p, token, first + lane_index());
     const T* rows[kChoices];
 #pragma unroll
-    for (int i = 0; i < kChoices; ++i) rows[i] = own.row_of(lane + i);
+    for (int i = 0; i < kChoices; ++i) rows[i] = shuffle_address(own.row, lane + i);
     P parts[kChoices][Packs];
 #pragma unroll
     for (int i = 0; i < kChoices; ++i) {

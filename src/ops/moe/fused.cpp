@@ -138,6 +138,7 @@ void combine(Call& call, const Mixture& m, const Tensor& y, const Tensor& src_ds
   problem.aligned &= in_whole_packs(m.residual);
   problem.src_dst = src_dst;
   problem.expert_of = m.expert_of();
+  problem.routing_is_older = !src_dst;
   problem.shared = shared;
   problem.shared_logits = m.experts.shared.logits;
   problem.residual = m.residual;

@@ -106,6 +106,7 @@ struct CombineProblem : CombineShape {
   LocalIds expert_of;  // GPU only, in place of src_dst: choice i is row i, if its expert is local
   float scale = 1;
   View<1> shared, shared_logits, residual;  // each optional
+  bool routing_is_older = false;            // than the previous kernel, as shared_logits then is
 };
 
 extern Kernel<TopkProblem, TopkPolicy> topk_kernel;

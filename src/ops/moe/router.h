@@ -51,10 +51,26 @@ class Router {
   HOTOPS_DEVICE static int first_spilled() { return kHeld * kGroupLanes + lane_index(); }
 
   HOTOPS_DEVICE void load_logit_keys() {
-    for_each_key([&](int expert, uint32_t& key) {
-      const uint32_t bits = ordered(p_.logits.load(token_, lesser(expert, p_.experts - 1)));
-      key = expert < p_.experts ? (bits & ~id_mask_) | (~expert & id_mask_) : 0;
-    });
+    const auto key_of = [&](int expert, float logit) {
+      return expert < p_.experts ? (ordered(logit) & ~id_mask_) | (~expert & id_mask_) : 0;
+    };
+    // Every expert's weights wait for these, and View::load() takes four times the instructions.
+    float logits[kHeld];
+    const auto load = [&](auto type) {
+      const auto* own = p_.logits.at<decltype(type)>(token_, lane_index());
+#pragma unroll
+      for (int i = 0; i < kHeld; ++i, own += kGroupLanes * p_.logits.stride[1])
+        logits[i] = to_float(lane_index() + i * kGroupLanes < p_.experts ? *own : decltype(type){});
+    };
+    const DType dtype = p_.logits.dtype;
+    dtype == DType::bfloat16  ? load(BFloat16{})
+    : dtype == DType::float16 ? load(Float16{})
+                              : load(float{});
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) held_[i] = key_of(lane_index() + i * kGroupLanes, logits[i]);
+#pragma unroll 1
+    for (int expert = first_spilled(); expert < p_.experts; expert += kGroupLanes)
+      keys_[expert] = key_of(expert, p_.logits.load(token_, expert));
   }
 
   // By way of shared memory, which keeps short the code that a softmax jumps over.

@@ -26,6 +26,7 @@ __global__ void __launch_bounds__(NormPolicy::kMaxThreads)
   T* residual = kPlain && p.residual ? p.residual.at<T>(row) : nullptr;
   T* out = p.out.at<T>(row);
   const T* side = kPlain ? residual : (kGated ? p.gate : p.addend).at<T>(row);
+  if (row == 0 && first < p.width) prefetch_element(p.factor.weight, first);
   await_previous_kernel();
   const int64_t rows = kGated ? p.live_rows() : p.rows;
   const int64_t width = row < rows ? p.width : 0;  // threads past the end only join the sum
