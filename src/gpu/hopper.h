@@ -109,6 +109,17 @@ struct Ring {
   }
 };
 
+// Stores `value` at the same place in the shared memory of the cluster's block `rank`, and counts
+// its bytes at that block's barrier.
+HOTOPS_DEVICE void send_to_block(float* own, float value, Barrier& barrier, int rank) {
+  asm volatile(
+      "{ .reg .b32 a, b; mapa.shared::cluster.u32 a, %0, %3; mapa.shared::cluster.u32 b, %2, %3;"
+      " st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [a], %1, [b]; }" ::"r"(
+          shared_address(own)),
+      "f"(value), "r"(shared_address(barrier.native())), "r"(rank)
+      : "memory");
+}
+
 // Goes between ordinary writes to shared memory and their use by the copy engine or a product.
 HOTOPS_DEVICE void publish_shared_writes() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

@@ -246,21 +246,23 @@ void fused_delta_net(Context& context, const Tensor& out, const Tensor& qkv, con
   const Gates raw{gates.a, gates.b, gates.a_log, gates.dt_bias};
   const auto run_step = [&] {
     const int longest = shape.ragged ? batch.draft_columns : greater(batch.length, 1);
-    const bool settled = call.is_settled({convolution.weight, convolution.bias, convolution.state,
-                                          state, sequences.slots, sequences.cu_seqlens,
-                                          sequences.has_state, drafts.slots, drafts.accepted});
-    delta_step_kernel.run(call, {{shape, batch.count, shape.has_drafts ? longest : 0},
-                                 out,
-                                 z,
-                                 qkv,
-                                 static_cast<int>(shape.taps),
-                                 {convolution.weight, convolution.bias, convolution.state},
-                                 raw,
-                                 state,
-                                 norm,
-                                 batch,
-                                 default_scale(state),
-                                 settled});
+    const bool settled =
+        call.is_settled({convolution.weight, convolution.bias, convolution.state, state,
+                         sequences.slots, sequences.cu_seqlens, sequences.has_state, drafts.slots,
+                         drafts.accepted, gates.a_log, gates.dt_bias, norm.weight});
+    delta_step_kernel.run(
+        call, {{shape, batch.count, shape.has_drafts ? longest : 0, batch.draft_columns},
+               out,
+               z,
+               qkv,
+               static_cast<int>(shape.taps),
+               {convolution.weight, convolution.bias, convolution.state},
+               raw,
+               state,
+               norm,
+               batch,
+               default_scale(state),
+               settled});
   };
   if (call.on_gpu() && select_method(call, "delta_net_method", shape) == DeltaNetMethod::step)
     return run_step();

@@ -96,6 +96,15 @@ struct Gates {
   View<2> g, beta;         // [T, v_heads]
   View<1> a_log, dt_bias;  // if present, g and beta hold a and b, from which the gates are made
 
+  struct OfHead {
+    float slope, bias;
+
+    HOTOPS_INLINE float log_decay(float a) const { return slope * softplus(a + bias); }
+  };
+  HOTOPS_INLINE OfHead of_head(int head) const {
+    return {-expf(a_log.load(head)), dt_bias.load(head)};
+  }
+
   HOTOPS_INLINE float log_decay(int64_t token, int head) const {
     return log_decay_from(g.load(token, head), head);
   }
@@ -105,7 +114,7 @@ struct Gates {
 
   // From values of g and beta that were loaded earlier.
   HOTOPS_INLINE float log_decay_from(float value, int head) const {
-    return a_log ? -expf(a_log.load(head)) * softplus(value + dt_bias.load(head)) : value;
+    return a_log ? of_head(head).log_decay(value) : value;
   }
   HOTOPS_INLINE float rate_from(float value) const { return a_log ? sigmoid(value) : value; }
 };

@@ -87,10 +87,24 @@ struct DeltaShape {
 struct DeltaStepShape : DeltaShape {
   int64_t sequence_count = 0;
   int longest = 0;  // tokens of a sequence with drafts; 0 if the call has none
+  int draft_columns = 1;
 
   std::string describe() const {
     return DeltaShape::describe() + (longest > 0 ? " " + fields("longest", longest) : "");
   }
+};
+
+// Hopper's kernel, in which several blocks share a value head.
+struct SplitHeadLayout {
+  static constexpr int kHeadSize = 128;
+  static constexpr int kStateThreads = 2 * kHeadSize;
+  static constexpr int kLaneRows = 2;                    // on an H200, one was no faster
+  static constexpr int kRows = kLaneRows * kGroupLanes;  // of a block
+  static constexpr int kParts = kHeadSize / kRows;
+  // There is also a thread for each of the block's rows, and a warp for the gates.
+  static constexpr int kThreads = round_up(kStateThreads + kRows + kGroupLanes, 64);
+  static constexpr int kRegisters = 80;
+  static constexpr int kSharedBytes = 8192;
 };
 
 // The value heads of one key head share its convolution state, so they run in one block or cluster.
@@ -104,22 +118,48 @@ struct DeltaStepPolicy : Policy {
   }
 
   int pack = 1;
-  int cluster = 1;      // blocks a key head: one, or one for each of its value heads
+  int cluster = 1;      // blocks a key head: one, or as many for each of its value heads
   int early_rows = 0;   // of a block's state, prefetched while the kernel before still runs
   int hint_floats = 0;  // each round's rows are prefetched in pieces of so many; 0: not at all
   int tile = 1;         // tokens that share one read of the state: 1 or kDraftTile
 
   std::string describe() const {
+    if (tier == GpuTier::sm90) return fields("cluster", cluster);
     return fields("pack", pack, "cluster", cluster, "early_rows", early_rows, "hint_floats",
                   hint_floats) +
            (tile > 1 ? " " + fields("tile", tile) : "");
   }
 };
 
+constexpr int kMaxCluster = 8;
+
+// With more blocks than SMs, it was no faster on an H200.
+inline bool suits_split_heads(const Hardware& hardware, const DeltaStepShape& shape) {
+  using Layout = SplitHeadLayout;
+  return hardware.tier == GpuTier::sm90 && shape.dtype != DType::float32 && shape.aligned_state &&
+         shape.key_size == Layout::kHeadSize && shape.value_size == Layout::kHeadSize &&
+         shape.longest <= DeltaStepPolicy::kDraftTile && shape.draft_columns <= kGroupLanes &&
+         shape.heads_per_key() * Layout::kParts <= kMaxCluster &&
+         shape.sequence_count * shape.value_heads * Layout::kParts <= hardware.sms;
+}
+
+inline DeltaStepPolicy split_heads_policy(const DeltaStepShape& shape) {
+  using Layout = SplitHeadLayout;
+  DeltaStepPolicy policy;
+  policy.tier = GpuTier::sm90;
+  policy.threads = Layout::kThreads;
+  policy.registers = Layout::kRegisters;
+  policy.shared_bytes = Layout::kSharedBytes;
+  policy.why = "few sequences: two blocks share each value head";
+  policy.invariant = true;
+  policy.cluster = shape.heads_per_key() * Layout::kParts;
+  return policy;
+}
+
 inline std::vector<DeltaStepPolicy> candidates(const Hardware& hardware,
                                                const DeltaStepShape& shape) {
-  constexpr int kMaxCluster = 8;
   std::vector<DeltaStepPolicy> policies;
+  if (suits_split_heads(hardware, shape)) policies.push_back(split_heads_policy(shape));
   int tile = shape.longest > 1 ? DeltaStepPolicy::kDraftTile : 1;
   const auto add = [&](int cluster, int threads, int early_rows, int hint_floats, const char* why) {
     const int heads = shape.heads_per_key() / cluster;

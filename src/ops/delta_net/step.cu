@@ -1,9 +1,9 @@
 // A decode step of a delta-net layer: convolution, gates, state update and gated norm.
 //
 // A block takes one key head of one sequence, with all its value heads or, in a cluster, with one.
-// A sequence has one token, or a few with drafts, which the block takes a tile at a
-// time.
+// A sequence has one token, or a few with drafts, which the block takes a tile at a time.
 #include "ops/delta_net/state_rows.h"
+#include "ops/delta_net/window.h"
 #include "ops/norm/normalise.h"
 
 // clang 16 lacks this attribute, which only spares a copy of the parameters.
@@ -14,62 +14,6 @@
 
 namespace hotops::gpu {
 namespace {
-
-constexpr int kPast = DeltaStepPolicy::kMaxTaps - 1;
-
-// A channel's latest inputs and those of a tile's tokens, oldest first, until they may be written.
-template <class T, int Tile>
-class Window {
- public:
-  HOTOPS_DEVICE void recall(const DeltaStepProblem& p, const Origin& origin, bool resumes,
-                            int channel) {
-    bias_ = p.conv.bias ? *p.conv.bias.at<T>(channel) : T{};
-#pragma unroll
-    for (int i = 0; i <= kPast; ++i) {
-      const int tap = i - unused_taps(p);
-      weights_[i] = tap >= 0 ? *p.conv.weight.at<T>(channel, tap) : T{};
-      if (i == kPast) break;
-      const T* past = p.conv.state.at<T>(origin.window_slot, channel, origin.window_column + tap);
-      inputs_[i] = tap >= 0 && resumes ? *past : T{};
-    }
-  }
-
-  // Calls put(token, value) with the convolution of each of the tokens from `first` on.
-  template <class Put>
-  HOTOPS_DEVICE void advance(const DeltaStepProblem& p, int64_t first, int tokens, int channel,
-                             Put put) {
-#pragma unroll
-    for (int t = 0; t < Tile; ++t)
-      inputs_[kPast + t] = p.qkv.at<T>(first + lesser(t, tokens - 1))[channel];
-#pragma unroll
-    for (int t = 0; t < Tile; ++t) {
-      float sum = to_float(bias_);
-#pragma unroll
-      for (int i = 0; i <= kPast; ++i) {
-        if (i >= unused_taps(p)) sum += to_float(weights_[i]) * to_float(inputs_[t + i]);
-      }
-      put(t, rounded<T>(silu(sum)));
-    }
-  }
-
-  // The window after the tile's first token then starts at `column`.
-  HOTOPS_DEVICE void store(const DeltaStepProblem& p, int64_t slot, int column, int tokens,
-                           int channel) const {
-#pragma unroll
-    for (int i = 1; i < kPast + Tile; ++i) {
-      const int place = column + i - 1 - unused_taps(p);
-      if (place >= 0 && i < kPast + tokens && (i >= kPast || place >= column))
-        *p.conv.state.at<T>(slot, channel, place) = inputs_[i];
-    }
-  }
-
- private:
-  HOTOPS_DEVICE static int unused_taps(const DeltaStepProblem& p) { return kPast + 1 - p.taps; }
-
-  T bias_;
-  T weights_[kPast + 1];
-  T inputs_[kPast + Tile];
-};
 
 // From the other end of the block than the convolution.
 template <class T>
