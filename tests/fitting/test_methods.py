@@ -25,7 +25,8 @@ def launches_of(call, card):
 @pytest.mark.parametrize(
     ("build", "card", "most", "below", "above"),
     [
-        (projection, "h200", 1, "fused_norm", "kernel"),
+        (projection, "a100", 1, "fused_norm", "kernel"),
+        (projection, "h200", 8, "fused_norm", "kernel"),
         (projection, "h200", 256, "kernel", "blas"),
         (projection, "a100", 64, "kernel", "blas"),
         (projection, "t4", 4, "fused_norm", "kernel"),
@@ -40,7 +41,7 @@ def test_past_a_threshold_the_earlier_method_can_be_forced(build, card, most, be
     assert launches_of(build(most), card)[0].policy == f"method={below}"
     method, kernels = launches_of(build(most + 1), card)
     assert method.policy == f"method={above}"
-    if (below, card) == ("fused_norm", "t4"):  # Its kernel holds no more rows than that.
+    if below == "fused_norm" and most > 1:  # Its kernel holds no more rows than that.
         assert "method=fused_norm" not in method.candidates
         return
     with _control.forced({method.key: f"method={below}"}):

@@ -9,6 +9,7 @@ import torch
 
 import hotops
 from emulator import emulated
+from harness import calls
 from hotops import _control
 from hotops._measuring.probes import Sizes
 from hotops._measuring.workloads import DeltaHeads, Experts, Heads
@@ -61,6 +62,23 @@ def test_a_released_table_still_steers_every_kernel(tuning_folder):
             for call in calls_of_every_op(torch.bfloat16, tokens, sizes):
                 tuned |= {x.key: x.policy for x in plan(call, "cuda:0")[0] if x.why == "tuned"}
     assert tuned == winners
+
+
+def test_a_released_winner_for_a_few_rows_keeps_the_norm_apart(tuning_folder):
+    def launches():
+        call = calls.fused_linear(torch.bfloat16, 4, 64, [8], ["norm_weight"])
+        return plan(call.run, "cuda:0")[0]
+
+    with emulated("h200"):
+        assert [x.kernel for x in launches()] == ["linear"]
+        with _control.forced({"linear_method": "method=kernel"}):
+            _, product = launches()
+        winner = product.candidates[-1]
+        _control.ask("store_winner", 0, product.key, winner)
+    with emulated("h200"):
+        assert [(x.kernel, x.policy) for x in launches() if x.why == "tuned"] == [
+            ("linear", winner)
+        ]
 
 
 def test_a_stored_method_is_taken(tuning_folder):

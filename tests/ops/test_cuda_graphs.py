@@ -87,14 +87,26 @@ def test_each_op_waits_for_the_one_before():
         assert same(replayed, expected).all()
 
 
-@pytest.mark.parametrize("rows", [1, 32])
-def test_a_weight_is_not_read_early_if_the_kernel_before_writes_it(rows):
+BRIEF_CALLS = {
+    "nothing": lambda: None,
+    "rope": lambda: example("rope_and_cache", tokens=1),
+    "delta step": lambda: calls.fused_delta_net(bfloat16, [1], sizes=(128, 128), cu_seqlens=None),
+}
+
+
+@pytest.mark.parametrize("between", BRIEF_CALLS)
+@pytest.mark.parametrize("rows", [1, 4, 32])
+def test_a_weight_is_not_read_while_an_earlier_kernel_may_write_it(rows, between):
+    """A brief kernel lets the next one start while the one before it still runs."""
+    brief = (call := BRIEF_CALLS[between]()) and call.to("cuda")
     source = calls.normal(bfloat16, 4096, 2048).cuda()
     x, scale = source[:rows].clone(), torch.ones_like(source[0])
     weight = torch.zeros_like(source)
 
     def run():
         hotops.rms_norm(source, scale, out=weight)
+        if brief:
+            brief.run()
         return hotops.linear(x, weight)
 
     expected = run()

@@ -58,6 +58,20 @@ def test_fusions_at_awkward_widths(target, fusion, inner, rows):
     check(target, calls.fused_linear(bfloat16, rows, inner, **FUSIONS[fusion]))
 
 
+@pytest.mark.parametrize(
+    ("inner", "columns"), [(8, 3), (2056, 33), pytest.param(8192, 1001, marks=large)]
+)
+def test_a_small_matrix_waits_for_its_row_in_registers(target, inner, columns):
+    if target.level != "sm90":
+        pytest.skip("needs dependent launch")
+    extras = ["norm_weight", "norm_out", "biases", "residual"]
+    call = calls.fused_linear(bfloat16, 1, inner, [columns, 2], extras)
+    with _control.trace() as launches:
+        call.to(target.device).run()
+    assert ["block_pairs" in x.policy for x in launches] == [True]
+    check(target, call)
+
+
 @pytest.mark.parametrize("rows", [2, 20, 70])
 @pytest.mark.parametrize(
     ("activation", "widths"), [("gelu", [134]), ("gelu_tanh", [67, 67]), ("silu", [30, 70, 28])]

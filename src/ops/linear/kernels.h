@@ -48,11 +48,16 @@ struct LinearProblem : LinearShape {
   View<1> residual;                          // optional; may be out
   NormFactor norm;                           // if `normed`; the normalised x is rounded
   View<1> norm_out;                          // optional, and only if `normed`
-  bool settled = false;                      // the weights may be read before the wait
+  bool settled = false;                      // all weights may be read before the wait
 };
 
 // On the CPU it takes any number of rows, and is never `normed`.
 extern Kernel<LinearProblem, ProductPolicy> linear_kernel;
+
+namespace gpu {
+void run_by_columns(Call& call, const LinearProblem& problem, const ProductPolicy& policy);
+void run_ring(Call& call, const LinearProblem& problem, const ProductPolicy& policy);
+}  // namespace gpu
 
 // fused_linear for matrices that are checked already.
 void run_linear(Call& call, const Tensor& out, const Tensor& x, const std::vector<Tensor>& weights,

@@ -23,8 +23,15 @@ LinearMethod method_of(const Call& call, const LinearShape& product, bool normed
   LinearMethodShape shape{product};
   shape.normed = normed;
   shape.has_blas = call.has_blas() && !widens;
-  const auto methods =
+  auto methods =
       call.on_gpu() ? candidates(call.hardware(), shape) : candidates(call.cpu_isa(), shape);
+  // A table from a release that fused the norm of one row only shows its choice by what it has
+  // tuned.
+  if (call.on_gpu() && product.rows > 1 && methods.size() > 1 &&
+      methods[0].kind == LinearMethod::fused_norm && !call.winners().empty() &&
+      call.winners().count("linear " + product.describe()) > 0) {
+    std::swap(methods[0], methods[1]);
+  }
   return select_among(call, "linear_method", shape, methods).kind;
 }
 
@@ -243,6 +250,7 @@ void run_linear(Call& call, const Tensor& out, const Tensor& x, const std::vecto
   problem.mappable = !widens && is_mappable(x, weights, problem.gated);
   problem.parts = static_cast<uint8_t>(weights.size());
   problem.unsplit = unsplit;
+  problem.wide_norm = normed && fusions.norm.weight.dtype != x.dtype;
   problem.aligned = in_whole_packs(x, fusions.norm.weight, fusions.norm_out);
   for (size_t i = 0; i < weights.size(); ++i) {
     problem.weights.parts[i] = {weights[i].data, biases.empty() ? nullptr : biases[i].data,
@@ -273,7 +281,8 @@ void run_linear(Call& call, const Tensor& out, const Tensor& x, const std::vecto
   problem.x = input;
   problem.activation = fusions.activation;
   problem.residual = fusions.residual;
-  problem.settled = call.is_settled(weights);
+  problem.settled =
+      call.is_settled(weights) && (!problem.normed || call.is_settled({fusions.norm.weight}));
   linear_kernel.run(call, problem);
 }
 

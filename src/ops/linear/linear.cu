@@ -163,6 +163,7 @@ void run_tiles(Call& call, const LinearProblem& problem, const ProductPolicy& po
 
 void run(Call& call, const LinearProblem& problem, const ProductPolicy& policy) {
   if (policy.float_tiles) return run_tiles(call, problem, policy);
+  if (policy.by_columns) return run_by_columns(call, problem, policy);
   const int64_t pair_blocks =
       policy.blocks > 0 ? policy.blocks : ceil_div(problem.pairs(), policy.tile_pairs());
   const int64_t blocks = pair_blocks * ceil_div(problem.rows, policy.tokens);

@@ -390,6 +390,7 @@ bool has_aligned_results(const LinearProblem& p, const TileRun (&runs)[kMaxParts
 }
 
 void run(Call& call, const LinearProblem& p, const ProductPolicy& policy) {
+  if (policy.ring) return run_ring(call, p, policy);
   const auto map_of = [&](const void* data, int64_t rows, int64_t stride, int box_rows) {
     return tensor_map(call, p.dtype, data,
                       {{p.depth, 1, Layout::kDepth}, {rows, stride, box_rows}});

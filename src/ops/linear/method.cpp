@@ -1,6 +1,7 @@
 #include "ops/linear/method.h"
 
 #include "core/invariance.h"
+#include "ops/linear/ring_policy.h"
 #include "ops/linear/sm90_policy.h"
 
 #ifdef __x86_64__
@@ -48,6 +49,7 @@ std::vector<Method<LinearMethod>> candidates(const Hardware& hardware,
   if (shape.has_blas && shape.rows > 2 * most_kernel_rows) return {kBlas};
   if (shape.has_blas && shape.rows > most_kernel_rows) return {kBlas, kKernel};
   if (shape.has_blas && shape.rows > most_streamed_rows / 2) return {kKernel, kBlas};
+  if (shape.normed && ring_policy(hardware, shape)) return {kFusedNorm, kKernel};
   if (can_fuse_norm && shape.rows <= most_fused_rows) return {kFusedNorm, kKernel};
   if (can_fuse_norm && shape.rows <= 2 * most_fused_rows) return {kKernel, kFusedNorm};
   return {kKernel};

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/linear/ring_policy.h"
 #include "ops/linear/sm90_policy.h"
 
 namespace hotops {
@@ -52,7 +53,7 @@ void add_scalar(std::vector<ProductPolicy>& policies, const Hardware& hardware,
   if (prefetch == 0 || is_deep) policies.push_back(make(256, most_packs, prefetch == 0, prefetch));
   // On an H200, small blocks gained 0.3 us on matrices of 4 to 16 MB, and looping a tenth on a head
   // with short rows.
-  const int64_t bytes = shape.weight_rows * shape.depth * size_of(shape.dtype);
+  const int64_t bytes = shape.weight_bytes();
   if (bytes > 2 << 20 && bytes <= 16 << 20) policies.push_back(make(128, 4, false, prefetch));
   const bool has_many_short_rows = bytes > 64 << 20 && shape.depth <= kGroupLanes * pack * 4;
   if (has_many_short_rows || (two_even_rounds && !shape.normed)) policies.push_back(looping);
@@ -62,6 +63,29 @@ void add_scalar(std::vector<ProductPolicy>& policies, const Hardware& hardware,
         policies.push_back(make(threads, packs, loops, prefetch));
     }
   }
+}
+
+// The weights must fit half of the card's registers, and can wait there only with dependent launch.
+bool suits_columns(const Hardware& hardware, const LinearShape& shape) {
+  return hardware.dependent_launch && shape.rows == 1 && shape.dtype != DType::float32 &&
+         pack_length(hardware, shape.dtype, shape.aligned) > 1 &&
+         !(shape.normed && shape.wide_norm) && shape.depth > 0 &&
+         shape.depth <= 8 * ProductPolicy::kMaxColumnThreads &&
+         shape.weight_bytes() <= int64_t{hardware.sms} * hardware.registers_per_sm * 4 / 2;
+}
+
+ProductPolicy by_columns(const LinearShape& shape) {
+  // More pairs take longer, but leave fewer registers to anything but weights.
+  const int pairs = shape.weight_bytes() > 14 << 20 ? 4 : 2;
+  ProductPolicy policy;
+  policy.pack = 8;
+  policy.threads = static_cast<int>(round_up(shape.depth / policy.pack, 64));
+  policy.registers = 64;
+  policy.shared_bytes = policy.threads / kGroupLanes * (2 * pairs + 1) * 4;
+  policy.why = "a small matrix waits in registers for x";
+  policy.by_columns = true;
+  policy.group_pairs = pairs;
+  return policy;
 }
 
 // The best tile is the one that has the busiest SM load least. Every block reads its tokens afresh,
@@ -120,7 +144,11 @@ std::vector<ProductPolicy> invariant_on_tensor_cores(const Hardware& hardware,
 
 std::string ProductPolicy::describe() const {
   std::string own;
-  if (tier == GpuTier::sm90) {
+  if (ring) {
+    own = fields("ring", stages, "blocks", blocks);
+  } else if (by_columns) {
+    own = fields("block_pairs", group_pairs);
+  } else if (tier == GpuTier::sm90) {
     own = fields("weight_rows", tile_rows, "splits", splits, "stages", stages);
   } else if (float_tiles) {
     own = fields("weight_rows", 2 * FloatTileShape::kPairs);
@@ -161,6 +189,12 @@ std::vector<ProductPolicy> candidates(const Hardware& hardware, const LinearShap
   const std::vector<ProductPolicy> on_hopper = sm90_policies(hardware, shape);
   policies.insert(is_small ? policies.end() : policies.begin(), on_hopper.begin(), on_hopper.end());
   add_scalar(policies, hardware, shape);
+  if (const std::optional<ProductPolicy> ring = ring_policy(hardware, shape)) {
+    // On an H200, one row gained 3% in Llama-3.1-8B, and lost as much with a depth of 2,048.
+    const bool wins = shape.rows > 1 || (shape.depth > 3072 && shape.weight_bytes() > 16 << 20);
+    policies.insert(wins ? policies.begin() : policies.end(), *ring);
+  }
+  if (suits_columns(hardware, shape)) policies.insert(policies.begin(), by_columns(shape));
   if (!tensor_cores && !shape.normed && shape.rows > FloatTileShape::kDenseRows / 4) {
     ProductPolicy tiles{FloatTileShape::policy(FloatTileShape::kDenseRows)};
     tiles.pack = pack_length(hardware, shape.dtype, shape.aligned);

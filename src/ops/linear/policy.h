@@ -11,7 +11,8 @@ struct LinearShape {
   int64_t rows = 0;
   int64_t weight_rows = 0;
   int64_t depth = 0;
-  bool normed = false;  // the kernel itself normalises x
+  bool normed = false;     // the kernel itself normalises x
+  bool wide_norm = false;  // the norm's weight is float32 and x is not
   bool aligned = false;
   bool gated = false;
   bool mappable = false;  // Hopper's copy engine can load x and the weights
@@ -19,6 +20,7 @@ struct LinearShape {
   bool unsplit = false;   // an invariant sum must run along the depth, as the experts' sums do
 
   HOTOPS_INLINE int64_t pairs() const { return ceil_div(weight_rows, 2); }
+  int64_t weight_bytes() const { return weight_rows * depth * size_of(dtype); }
 
   std::string describe() const {
     return fields("dtype", name_of(dtype), "rows", bucket(rows), "weight_rows", weight_rows,
@@ -43,6 +45,7 @@ struct FloatTileShape {
 struct ProductPolicy : Policy {
   static constexpr int kMaxThreads = 512;
   static constexpr int kMaxScalarThreads = 256;
+  static constexpr int kMaxColumnThreads = 1024;
 
   int pack = 1;
   int tokens = 1;        // rows of x that share one read of the weights
@@ -57,6 +60,8 @@ struct ProductPolicy : Policy {
   int splits = 1;        // sm90: blocks of a cluster that split the depth between them
 
   bool float_tiles = false;  // portable
+  bool by_columns = false;   // portable: the kernel for one row, in which a block spans the depth
+  bool ring = false;         // sm90: the kernel for up to eight rows, whose blocks loop over tiles
 
   HOTOPS_INLINE int tile_pairs() const {
     return threads / kGroupLanes / depth_groups * group_pairs;

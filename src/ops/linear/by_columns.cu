@@ -1,0 +1,97 @@
+// The product of one row with a small matrix, such as a router's.
+//
+// It lasts about as long as one load and two sums. A block spans the depth and takes a few pairs of
+// weight rows, which it holds before the previous kernel ends. Each thread has one pack of every
+// row and of x, so the normalised x never leaves its registers.
+#include "ops/linear/pairs.h"
+#include "ops/norm/normalise.h"
+
+namespace hotops::gpu {
+namespace {
+
+// Sums each value over the group, with an exchange that halves those that a lane is left with. Lane
+// i gets the sum of value i % Count.
+template <int Count>
+HOTOPS_DEVICE float lane_sums(Floats<Count> values) {
+#pragma unroll
+  for (int bit = 1; bit < Count; bit *= 2) {
+    const bool is_odd = (lane_index() & bit) != 0;
+#pragma unroll
+    for (int i = 0; i < Count; i += 2 * bit) {
+      const float even = values[i], odd = values[i + bit];
+      values[i] = (is_odd ? odd : even) + shuffle_xor(is_odd ? even : odd, bit);
+    }
+  }
+#pragma unroll
+  for (int bit = Count; bit < kGroupLanes; bit *= 2) values[0] += shuffle_xor(values[0], bit);
+  return values[0];
+}
+
+template <class T, int Pairs>
+__global__ void __launch_bounds__(ProductPolicy::kMaxColumnThreads)
+    multiply_columns(LinearProblem p) {
+  using P = Pack<T>;
+  constexpr int kRows = 2 * Pairs;
+  const int column = thread_index() * P::kLength;
+  const bool inside = column < p.depth;
+  const int own_row = lane_index() % kRows;
+  const int64_t pair = int64_t{blockIdx.x} * Pairs + own_row / 2;
+  const bool stores = thread_index() < kRows && own_row % 2 == 0 && pair < p.pairs();
+  const T* row = p.weights.row<T>(row_of_pair(p, pair, own_row % 2));
+  if (!p.settled) await_previous_kernel();
+  P weights[kRows];
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) {
+    const T* from = shuffle_address(row, r) + column;
+    if (inside) weights[r] = P::stream(from);
+  }
+  const P norm_weight = p.normed && inside ? P::load(p.norm.weight.at<T>() + column) : P{};
+  await_previous_kernel();
+
+  P x = inside ? P::load(p.x.at<T>() + column) : P{};
+  const PairAddends addends =
+      stores ? add_residual<T>(p, 0, pair, load_biases<T>(p, pair)) : PairAddends{};
+  float* const exchange =
+      shared_memory<float>();  // [groups][kRows], and then a float for each group
+  if (p.normed) {
+    float* const squares = exchange + group_count() * kRows;
+    const float own = lane_sum(dot(x.values(), x.values()));
+    if (lane_index() == 0) squares[group_index()] = own;
+    block_barrier();
+    float total = 0;
+#pragma unroll 4
+    for (int group = 0; group < group_count(); group += 2)
+      total += squares[group] + squares[group + 1];
+    const float scale = inverse_rms(total, p.depth, p.norm.eps);
+    if (inside) x = P::round(normalised(x.values(), scale, norm_weight.values(), p.norm.offset));
+    if (inside && p.norm_out && blockIdx.x == 0) x.store(p.norm_out.at<T>() + column);
+  }
+
+  Floats<kRows> sums;
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) sums[r] = dot(weights[r].values(), x.values());
+  const float sum = lane_sums(sums);
+  if (lane_index() < kRows) exchange[group_index() * kRows + own_row] = sum;
+  block_barrier();
+  if (!stores) return;
+  float first = addends.first, second = addends.second;
+#pragma unroll 4
+  for (int group = 0; group < group_count(); ++group) {
+    first += exchange[group * kRows + own_row];
+    second += exchange[group * kRows + own_row + 1];
+  }
+  store_pair<T>(p, 0, pair, first, second);
+}
+
+}  // namespace
+
+void run_by_columns(Call& call, const LinearProblem& problem, const ProductPolicy& policy) {
+  with_half_type(problem.dtype, [&](auto element) {
+    with_constant<2, 4>(policy.group_pairs, [&](auto pairs) {
+      launch(call, multiply_columns<decltype(element), decltype(pairs)::value>,
+             ceil_div(problem.pairs(), policy.group_pairs), policy, problem);
+    });
+  });
+}
+
+}  // namespace hotops::gpu
