@@ -66,6 +66,12 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(autouse=True)
+def _seed():
+    """No test's random values depend on which tests ran before it."""
+    torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
 def _the_usual_recursion_limit():
     """torch's compiler raises it for good, which would change what is nested too deeply."""
     limit = sys.getrecursionlimit()

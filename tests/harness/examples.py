@@ -24,7 +24,7 @@ def builders(dtype, tokens):
 
     ones, contexts = [1] * tokens, [7 * s + 3 for s in range(tokens)]
     attention = {"extras": ["alibi_slopes", "sinks", "gate"], "return_lse": True}
-    moe = {"shared_width": 48, "residual": True}
+    moe = {"shared_width": 64, "residual": True}
     steps = "compute_token_index", "expand_input", "group_gemm", "output_reduce_sum"
     filters = {
         "temperature": 0.5 + torch.rand(tokens),

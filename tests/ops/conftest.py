@@ -2,11 +2,6 @@ import pytest
 import torch
 
 
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.default_generator.manual_seed(0)
-
-
 @pytest.fixture(params=[torch.bfloat16, torch.float16, torch.float32], ids=["bf16", "fp16", "fp32"])
 def dtype(request):
     return request.param

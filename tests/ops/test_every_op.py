@@ -29,7 +29,7 @@ BEST_TIERS = {
     "expert_up": "sm80",
     "group_gemm": "sm90",
     "head_linear": "sm80",
-    "linear": "sm80",
+    "linear": "sm90",
     "prefill_attention": "sm90",
 }
 
@@ -48,7 +48,9 @@ class OperatorNames(TorchDispatchMode):
 def test_the_target_runs_native_kernels(target, op):
     """torch only allocates, and no kernel comes from a lower tier than it must."""
     call = example(op).to(target.device)
-    with _control.trace() as launches, OperatorNames() as operators:
+    # Hopper fuses the norm of a few rows for a kernel that the emulator does not build.
+    methods = {"linear_method": "method=kernel"} if str(target) == "emulated-sm90" else {}
+    with _control.forced(methods), _control.trace() as launches, OperatorNames() as operators:
         call.run()
     assert [name for name in operators.names if "empty" not in name] == [f"hotops::{op}"]
     assert launches
