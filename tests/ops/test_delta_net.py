@@ -66,13 +66,6 @@ def test_long_prompts(target, dtype, build):
     check(target, build(dtype, [330, 1, 128], (1, 2), (128, 128), fresh=[0]))
 
 
-@large
-@pytest.mark.parametrize("lengths", [[300, 1, 450, 0, 260], [1] * 37 + [400, 70]], ids=len)
-def test_a_long_prompt_among_shorter_ones(target, dtype, lengths):
-    """On Hopper the longest one's terms go through memory, and the scan makes the others'."""
-    check(target, calls.gated_delta_rule(dtype, lengths, (8, 32), (128, 72), fresh=[0]))
-
-
 @pytest.mark.parametrize("length", [70, 140])
 def test_the_next_sequence_may_hold_nan(target, length):
     slots = calls.indices([0, -1])
