@@ -2,6 +2,7 @@
 #include "ops/activation/kernels.h"
 #include "ops/linear/kernels.h"
 #include "ops/linear/method.h"
+#include "ops/linear/ring_policy.h"
 #include "ops/matmul/kernels.h"
 
 namespace hotops {
@@ -25,12 +26,12 @@ LinearMethod method_of(const Call& call, const LinearShape& product, bool normed
   shape.has_blas = call.has_blas() && !widens;
   auto methods =
       call.on_gpu() ? candidates(call.hardware(), shape) : candidates(call.cpu_isa(), shape);
-  // A table from a release that fused the norm of one row only shows its choice by what it has
-  // tuned.
-  if (call.on_gpu() && product.rows > 1 && methods.size() > 1 &&
-      methods[0].kind == LinearMethod::fused_norm && !call.winners().empty() &&
+  // A table from before the ring shows its choice of a separate norm by the product that it tuned.
+  if (call.on_gpu() && !call.winners().empty() && normed && shape.rows > 1 &&
+      ring_policy(call.hardware(), shape) &&
       call.winners().count("linear " + product.describe()) > 0) {
-    std::swap(methods[0], methods[1]);
+    std::stable_partition(methods.begin(), methods.end(),
+                          [](const auto& x) { return x.kind == LinearMethod::kernel; });
   }
   return select_among(call, "linear_method", shape, methods).kind;
 }
