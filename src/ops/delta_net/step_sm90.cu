@@ -208,11 +208,11 @@ __global__ void __maxnreg__(Layout::kRegisters)
   const auto [sequence, key_head] = key_heads.split(of_key);
   const Part part{rank, key_head, (key_head * cluster.value() + rank) / kParts};
   const int own_row = thread_index() - Layout::kStateThreads;
-  if (own_row >= kRows + kGroupLanes) return;
   if (own_row == kRows) {
     shared.outputs.init(1);
     publish_barriers();
   }
+  __syncwarp();  // The whole warp may carry out the init.
   if (!p.settled) await_previous_kernel();
   const Step<Tile> step(p.sequences, sequence);
   if (step.origin.slot < 0) {
@@ -224,8 +224,11 @@ __global__ void __maxnreg__(Layout::kRegisters)
     update_state<T>(p, step, part, shared);
   } else if (own_row < kRows) {
     serve_row<T>(p, step, part, own_row, shared);
-  } else {
+  } else if (own_row < kRows + kGroupLanes) {
     stage_gates(p, step, part.head, shared);
+  } else {  // racecheck would wait for ever for a spare warp that had left.
+    end_staging();
+    cluster_wait();
   }
 }
 
