@@ -11,7 +11,6 @@
 #include "ops/attention/decode_block.h"
 #include "ops/attention/latent_tile.h"
 #include "ops/attention/prefill_rows.h"
-#include "ops/attention/wide_rows.h"
 
 namespace hotops::gpu {
 namespace {
@@ -266,8 +265,8 @@ HOTOPS_DEVICE void store_rows(const AnyAttention& p, const Pieces& pieces, const
   for (int index = group_index() - kWarpgroupWarps; index < tile.rows;
        index += kSummerThreads / kGroupLanes) {
     const Row row = row_of(tile, place.kv_head, index);
-    store_wide_row<T>(p, pieces, row.token, row.head, place.piece, shared.masses[index],
-                      shared.sums[index]);
+    pieces.store_row<T>(p, row.token, row.head, place.piece, shared.masses[index],
+                        shared.sums[index]);
   }
 }
 

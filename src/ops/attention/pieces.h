@@ -83,6 +83,14 @@ struct Pieces {
     for (int column = first; column < p.value_size; column += step)
       Pack<float>::round(weighted(column)).store(to + column);
   }
+
+  // The same by a whole lane group, for sums that lie in shared memory.
+  template <class T>
+  HOTOPS_DEVICE void store_row(const AnyAttention& p, int64_t token, int head, int index, Mass mass,
+                               const float* sums) const {
+    store_row<T>(p, token, head, index, mass, 4 * lane_index(), 4 * kGroupLanes,
+                 [&](int column) { return Pack<float>::load(sums + column).values(); });
+  }
 };
 
 Pieces plan_pieces(Call& call, const AttentionShape& shape, const AttentionPolicy& policy);

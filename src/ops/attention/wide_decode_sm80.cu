@@ -8,7 +8,6 @@
 // So its sizes are constants.
 #include "gpu/lookahead.h"
 #include "ops/attention/decode_block.h"
-#include "ops/attention/wide_rows.h"
 
 namespace hotops::gpu {
 namespace {
@@ -239,8 +238,8 @@ __global__ void __launch_bounds__(Layout::kThreads, 1)
 #pragma unroll 1
   for (int index = group_index(); index < lesser(block.rows, kRows); index += kGroups) {
     const DecodeRow row = block.row(grid, index);
-    store_wide_row<T>(p, pieces, row.token, row.head, block.piece, shared.masses[index],
-                      sums + index * Layout::kSumPitch);
+    pieces.store_row<T>(p, row.token, row.head, block.piece, shared.masses[index],
+                        sums + index * Layout::kSumPitch);
   }
 }
 
