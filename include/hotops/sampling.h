@@ -20,12 +20,16 @@ struct SamplingOptions {
 // Draws int64 ids[s] from logits[s], as a function of that row, seeds[s] and offsets[s] alone.
 void sample(Context& context, const Tensor& ids, const Tensor& logits, const Tensor& seeds,
             const Tensor& offsets, const SamplingOptions& options = {});
+// Also writes each row's largest logit, or NaN if it has one, to the float32 peaks[s], if given.
+void sample(Context& context, const Tensor& ids, const Tensor& logits, const Tensor& seeds,
+            const Tensor& offsets, const SamplingOptions& options, const Tensor& peaks);
 
 // Verifies speculative drafts. logits is [S, N, vocabulary], and drafts [S, N - 1]. ids[s, i] is
 // what sample() draws from logits[s, i] at offsets[s] + i. counts[s] says how many of them stand:
 // those that equal their drafts up to the first that does not, and that one. Both are int64.
 void rejection_sample(Context& context, const Tensor& ids, const Tensor& counts,
                       const Tensor& logits, const Tensor& drafts, const Tensor& seeds,
-                      const Tensor& offsets, const SamplingOptions& options = {});
+                      const Tensor& offsets, const SamplingOptions& options = {},
+                      const Tensor& peaks = {});
 
 }  // namespace hotops

@@ -182,22 +182,25 @@ void fused_delta_net(Context& context, In out, In qkv, In z, In a, In b, In conv
 
 void sample(Context& context, In ids, In logits, In seeds, In offsets, double temperature,
             Maybe temperatures, int64_t top_k, Maybe top_ks, double top_p, Maybe top_ps,
-            double min_p, Maybe min_ps) {
+            double min_p, Maybe min_ps, Maybe peaks) {
   hotops::sample(context, ids, logits, seeds, offsets,
                  {{temperature, temperatures},
                   {static_cast<double>(top_k), top_ks},
                   {top_p, top_ps},
-                  {min_p, min_ps}});
+                  {min_p, min_ps}},
+                 peaks);
 }
 
 void rejection_sample(Context& context, In ids, In counts, In logits, In drafts, In seeds,
                       In offsets, double temperature, Maybe temperatures, int64_t top_k,
-                      Maybe top_ks, double top_p, Maybe top_ps, double min_p, Maybe min_ps) {
+                      Maybe top_ks, double top_p, Maybe top_ps, double min_p, Maybe min_ps,
+                      Maybe peaks) {
   hotops::rejection_sample(context, ids, counts, logits, drafts, seeds, offsets,
                            {{temperature, temperatures},
                             {static_cast<double>(top_k), top_ks},
                             {top_p, top_ps},
-                            {min_p, min_ps}});
+                            {min_p, min_ps}},
+                           peaks);
 }
 
 void pack_weight(Context& context, In out, In codes, In scales, Maybe zero_points, Maybe mins,
@@ -303,11 +306,11 @@ constexpr Op kOps[] = {
     {"sample", boxed<sample>,
      "Tensor(a!) ids, Tensor logits, Tensor seeds, Tensor offsets, float temperature, "
      "Tensor? temperatures, int top_k, Tensor? top_ks, float top_p, Tensor? top_ps, float min_p, "
-     "Tensor? min_ps"},
+     "Tensor? min_ps, Tensor(b!)? peaks=None"},
     {"rejection_sample", boxed<rejection_sample>,
      "Tensor(a!) ids, Tensor(b!) counts, Tensor logits, Tensor drafts, Tensor seeds, "
      "Tensor offsets, float temperature, Tensor? temperatures, int top_k, Tensor? top_ks, "
-     "float top_p, Tensor? top_ps, float min_p, Tensor? min_ps"},
+     "float top_p, Tensor? top_ps, float min_p, Tensor? min_ps, Tensor(c!)? peaks"},
 };
 
 }  // namespace

@@ -73,6 +73,34 @@ def test_any_row_gives_a_token(target, filters):
     assert ids[5] % 2 == 1
 
 
+def test_peaks_show_the_largest_logit_or_nan(target, dtype):
+    call = calls.sample(dtype, 5, 2003, top_k=3, peaks=torch.empty(5))
+    logits = call["logits"]
+    logits[0, 2002], logits[1, 700], logits[2], logits[3, 9] = nan, inf, -inf, 60
+    peaks = check(target, call, nan_results=True)["peaks"]
+    assert peaks[0].isnan() and peaks[1:].tolist() == [inf, -inf, 60, logits[4].max()]
+
+
+def test_tokens_go_to_out(target):
+    call = calls.sample(bfloat16, 3, 700).to(target.device)
+    out = torch.full([3, 2], -1, device=target.device)
+    call.replace(out=out[:, 1]).run()
+    assert out.T.tolist() == [[-1] * 3, call.run()["result"].tolist()]
+
+
+def test_each_draft_has_a_peak(target):
+    call = calls.rejection_sample(bfloat16, 3, 4, 700).replace(peaks=torch.empty(3, 4))
+    assert torch.equal(check(target, call)["peaks"], call["logits"].amax(2).float())
+
+
+@pytest.mark.parametrize("tied", [5, 40, 400, 30_000])
+def test_top_k_is_exact_however_many_tokens_tie(target, tied):
+    call = calls.sample(bfloat16, 24, 30_000, top_k=4)
+    tokens = torch.randperm(30_000)[:tied].sort().values
+    call["logits"][:, tokens] = 50
+    assert set(check(target, call)["result"].tolist()) == set(tokens[:4].tolist())
+
+
 def test_a_token_depends_on_its_row_alone(target):
     call = calls.sample(bfloat16, 40, 3000, top_p=0.9).to(target.device)
     alone = call.map(lambda _, x: x[17:18]).run()["result"]

@@ -27,15 +27,20 @@ def sample(
     top_k: int | Tensor = 0,
     top_p: float | Tensor = 1.0,
     min_p: float | Tensor = 0.0,
+    peaks: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Draws one int64 token per row of `logits`, after top-k, then top-p, then min-p.
 
     A row's token depends on that row, its seed and its offset alone. Temperature 0 is argmax.
+    The float32 `peaks` receives each row's largest logit, or NaN if the row has one.
     """
     require_tensors("sample", logits=logits)
-    ids = logits.new_empty(logits.shape[:1], dtype=torch.int64)
-    _sample(ids, logits, seeds, offsets, *_numbers_and_rows(temperature, top_k, top_p, min_p))
-    return ids
+    if out is None:
+        out = logits.new_empty(logits.shape[:1], dtype=torch.int64)
+    options = _numbers_and_rows(temperature, top_k, top_p, min_p)
+    _sample(out, logits, seeds, offsets, *options, peaks)
+    return out
 
 
 def rejection_sample(
@@ -48,6 +53,7 @@ def rejection_sample(
     top_k: int | Tensor = 0,
     top_p: float | Tensor = 1.0,
     min_p: float | Tensor = 0.0,
+    peaks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Verifies `drafts`, `[S, N - 1]`, against `logits`, `[S, N, vocabulary]`.
 
@@ -58,5 +64,5 @@ def rejection_sample(
     ids = logits.new_empty(logits.shape[:2], dtype=torch.int64)
     counts = logits.new_empty(logits.shape[:1], dtype=torch.int64)
     options = _numbers_and_rows(temperature, top_k, top_p, min_p)
-    _rejection_sample(ids, counts, logits, drafts, seeds, offsets, *options)
+    _rejection_sample(ids, counts, logits, drafts, seeds, offsets, *options, peaks)
     return ids, counts

@@ -65,7 +65,7 @@ class Chooser:
 
     def split(self, outcome: Tensor) -> tuple[Tensor, Tensor]:
         """The tokens and the largest logits in `outcome`, or in a copy of it."""
-        return outcome[0], outcome[1].view(self._dtype)[: outcome.shape[1]]
+        return outcome[0], outcome[1].view(torch.float32)[: outcome.shape[1]]
 
     def end(self, ended: list[bool]) -> None:
         """Pads sequences that the host has ended. No part of a graph."""
@@ -85,41 +85,38 @@ class Chooser:
         choice = self._choice
         if self._ban_ends:
             logits.index_add_(1, self._banned_tokens, self._bans)
-        torch.amax(_peaks_of_runs(logits), 1, out=self._peaks)
         if self._penalties is not None:
             logits = _penalised(logits, self._penalties)
-        tokens = self.draw(logits, counts)
+        out = self.tokens if self.ended is None else None
+        tokens = sample(logits, self._seeds, counts, **self._filters, peaks=self._peaks, out=out)
         if self._penalties is not None:
             self._penalties.scatter_(1, tokens[:, None], choice.repetition_penalty)
-        if self.ended is None:
-            self.tokens.copy_(tokens)
-        else:
+        if self.ended is not None:
             torch.where(self.ended, self._pad_token, tokens, out=self.tokens)
             self.ended.logical_or_((tokens[:, None] == self._eos_tokens).any(1))
         return tokens
 
     def choose_among(
-        self, logits: Tensor, tokens: Tensor, counts: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
+        self, logits: Tensor, tokens: Tensor, counts: Tensor, peaks: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """What `choose` would draw after each of `tokens`, of which all but the first are drafts.
 
-        Also returns each row's largest logit, and how many of the draws follow right drafts. It
-        overwrites `logits`, and `keep` must follow.
+        Also returns how many of the draws follow right drafts, and writes each row's largest logit
+        to `peaks`. It overwrites `logits`, and `keep` must follow.
         """
         places = torch.arange(tokens.shape[1], device=tokens.device)
         if self._ban_ends:
             is_banned = (counts[:, None] + places)[..., None] < self._ban_lengths
             bans = torch.where(is_banned, -math.inf, 0).to(logits.dtype)
             logits.index_add_(2, self._banned_tokens, bans)
-        peaks = _peaks_of_runs(logits).amax(2)
         if self._penalties is not None:
             seen = torch.where(places <= places[:, None], tokens[:, None], tokens[:, None, :1])
             penalties = self._penalties[:, None].repeat(1, len(places), 1)
             logits = _penalised(
                 logits, penalties.scatter_(2, seen, self._choice.repetition_penalty)
             )
-        drawn, kept = rejection_sample(logits, tokens[:, 1:], self._seeds, counts, **self._filters)
-        return drawn, peaks, kept
+        drafts = tokens[:, 1:]
+        return rejection_sample(logits, drafts, self._seeds, counts, **self._filters, peaks=peaks)
 
     def keep(self, drawn: Tensor, counts: Tensor) -> Tensor:
         """Takes each sequence's first `counts` tokens up to its end, and returns how many."""
@@ -146,8 +143,3 @@ class Chooser:
 
 def _penalised(logits: Tensor, penalties: Tensor) -> Tensor:
     return torch.where(logits < 0, logits * penalties, logits / penalties)
-
-
-def _peaks_of_runs(logits: Tensor) -> Tensor:
-    """A GPU would leave each whole row to one block, which takes longer than drawing from it."""
-    return torch.unflatten(logits, -1, (math.gcd(logits.shape[-1], 128), -1)).amax(-1)

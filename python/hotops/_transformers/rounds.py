@@ -94,7 +94,8 @@ class Rounds:
                 room.masked_fill_(chooser.ended, 0)
             states, logits = self._verifier.run(tokens, room == 0)
 
-            drawn, peaks, kept = chooser.choose_among(logits, tokens, counts)
+            peaks = self._outcome[1].view(torch.float32)[:, : drafts + 1]
+            drawn, kept = chooser.choose_among(logits, tokens, counts, peaks)
             kept = (
                 room.clamp(max=min(self._synthetic, drafts + 1))
                 if self._synthetic
@@ -105,14 +106,14 @@ class Rounds:
             self._verifier.keep(kept)
 
             self._outcome[0, :, : drafts + 1] = drawn
-            self._outcome[1].view(torch.float64)[:, : drafts + 1] = peaks
             self._outcome[2, :, 0] = kept
             if guesses and not drafts:
                 self._outcome[2, :, 1:2] = guesses[0] == drawn
 
     def _read_oldest(self) -> None:
         outcome, drafts = self._mailbox.receive(), self._drafts_in_flight.popleft()
-        (tokens, _, verdicts), peaks = outcome.tolist(), outcome[1].view(torch.float64).tolist()
+        tokens, _, verdicts = outcome.tolist()
+        peaks = outcome[1].view(torch.float32)[:, : outcome.shape[2]].tolist()
         for unread, (kept, *_), *row in zip(self._unread, verdicts, tokens, peaks, strict=True):
             unread.extend(list(zip(*row, strict=True))[:kept])
         if busy := [verdict for verdict in verdicts if verdict[0]]:

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from hotops.reference._common import ranked
+from hotops.reference._common import ranked, rounded
 
 # torch has no unsigned 64-bit arithmetic; int64 wraps to the same bits.
 _GOLDEN_GAMMA = 0x9E3779B97F4A7C15 - 2**64
@@ -38,6 +38,8 @@ def sample(
     top_k: int | Tensor = 0,
     top_p: float | Tensor = 1.0,
     min_p: float | Tensor = 0.0,
+    peaks: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     for name, option, most in [
         ("temperature", temperature, torch.inf),
@@ -51,6 +53,8 @@ def sample(
         torch.as_tensor(option, dtype=torch.float64, device=logits.device).reshape(-1, 1)
         for option in (temperature, top_k, top_p, min_p)
     )
+    if peaks is not None:
+        peaks.copy_(logits.amax(-1))
     values, ids = ranked(logits.double())
     peak = values[:, :1]
     z = (values - peak) / temperature
@@ -64,7 +68,7 @@ def sample(
     scores = (z + _gumbel_noise(seeds, offsets, ids)).where(kept, -torch.inf)
     drawn = torch.empty_like(scores).scatter_(1, ids, scores).argmax(-1)
     greedy = (temperature <= 0) | peak.isinf()
-    return ids[:, 0].where(greedy[:, 0], drawn)
+    return rounded(ids[:, 0].where(greedy[:, 0], drawn), ids, out)
 
 
 def rejection_sample(
@@ -77,7 +81,10 @@ def rejection_sample(
     top_k: int | Tensor = 0,
     top_p: float | Tensor = 1.0,
     min_p: float | Tensor = 0.0,
+    peaks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
+    if peaks is not None:
+        peaks.copy_(logits.amax(-1))
     draw = partial(sample, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
     rows = enumerate(logits.unbind(1))
     ids = torch.stack([draw(row, seeds, offsets + place) for place, row in rows], 1)

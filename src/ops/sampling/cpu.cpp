@@ -21,6 +21,15 @@ void for_each_above(const T* logits, int vocabulary, const float& floor, Visit v
   });
 }
 
+template <class T>
+bool has_nan(const T* logits, int vocabulary) {
+  uint32_t lanes = 0;
+  for_each_vector(vocabulary, [&](int64_t i, auto count) {
+    lanes |= ~bits_of(load(logits + i, count) >= -kInfinity) & ((1U << count) - 1);
+  });
+  return lanes != 0;
+}
+
 // One row's draw. Logits of -inf or NaN have no mass and cannot win, so they are never listed.
 class Draw {
  public:
@@ -135,6 +144,7 @@ template <class T>
 int sample_row(const SampleProblem& p, int64_t row, uint64_t* ranks) {
   const T* logits = p.logits_of<T>(row);
   const float peak = max_in(logits, p.vocabulary);
+  if (p.peaks) p.store_peak(row, peak, has_nan(logits, p.vocabulary));
   if (peak == -kInfinity) return 0;
   const auto first = static_cast<int>(index_of(peak, logits, p.vocabulary));
   const float temperature = p.temperature(row);

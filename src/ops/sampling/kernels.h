@@ -22,6 +22,7 @@ struct SequenceOption {
 // positive or the maximum is infinite. Else the kept token of the highest z + noise is.
 struct SampleProblem : SampleShape {
   View<2> ids;     // int64 [S, width]
+  View<2> peaks;   // float32, of the same shape; optional
   View<2> logits;  // [S, width], then dense
   int width = 1;   // rows of a sequence
   View<1> seeds, offsets;
@@ -43,6 +44,9 @@ struct SampleProblem : SampleShape {
   }
   HOTOPS_INLINE int64_t& id(int64_t row) const {
     return *ids.at<int64_t>(sequence(row), place(row));
+  }
+  HOTOPS_INLINE void store_peak(int64_t row, float largest, bool has_nan) const {
+    *peaks.at<float>(sequence(row), place(row)) = has_nan ? NAN : largest;
   }
   HOTOPS_INLINE GumbelNoise noise(int64_t row) const {
     return {static_cast<uint64_t>(seeds.integer(sequence(row))),

@@ -12,15 +12,17 @@ namespace hotops::gpu {
 namespace {
 
 constexpr int kSummaryThreads = 256;
+constexpr int kMostCompared = 128;  // tokens, each with every other
 
 struct Chunks {
   int length;
   int count;
   uint64_t* tops;     // [rows, count]: the highest rank in each
   uint64_t* winners;  // the same shape: the rank of each one's own draw, for rows without top-k
+  uint32_t* nans;     // the same shape: whether each holds one
 };
 
-// Calls body(rank) for this lane's share of a chunk.
+// Calls body(logit, token) for this lane's share of a chunk, in order.
 template <class P, class Body>
 HOTOPS_DEVICE void for_each_in_chunk(const SampleProblem& p, const Chunks& chunks, int64_t row,
                                      int chunk, Body body) {
@@ -36,7 +38,7 @@ HOTOPS_DEVICE void for_each_in_chunk(const SampleProblem& p, const Chunks& chunk
       if (first + i * kStep >= end) break;
       const auto values = packs[i].values();
 #pragma unroll
-      for (int j = 0; j < P::kLength; ++j) body(rank_of(values[j], first + i * kStep + j));
+      for (int j = 0; j < P::kLength; ++j) body(values[j], first + i * kStep + j);
     }
   }
 }
@@ -76,18 +78,29 @@ __global__ void __launch_bounds__(kSummaryThreads) summarise(SampleProblem p, Ch
   await_previous_kernel();
   if (row >= p.rows) return;
 
-  uint64_t top = 0;
-  for_each_in_chunk<P>(p, chunks, row, chunk, [&](uint64_t rank) { top = greater(top, rank); });
-  top = group_max(top);
-  if (lane_index() == 0) chunks.tops[item] = top;
+  float largest = -kInfinity;
+  int its_token = chunk * chunks.length;
+  uint32_t nan = 0;
+  for_each_in_chunk<P>(p, chunks, row, chunk, [&](float logit, int token) {
+    its_token = logit > largest ? token : its_token;
+    largest = fmaxf(largest, logit);
+    nan |= logit != logit ? 1 : 0;
+  });
+  const uint64_t top = group_max(rank_of(largest, its_token));
+  nan = group_max(nan);
+  if (lane_index() == 0) {
+    chunks.tops[item] = top;
+    chunks.nans[item] = nan;
+  }
   if (p.top_k(row) < p.vocabulary) return;
 
   const Race race(p, row, top);
   uint64_t best = top;
   if (!race.is_greedy()) {
     best = 0;
-    for_each_in_chunk<P>(p, chunks, row, chunk,
-                         [&](uint64_t rank) { best = greater(best, race.score(rank)); });
+    for_each_in_chunk<P>(p, chunks, row, chunk, [&](float logit, int token) {
+      best = greater(best, race.score(rank_of(logit, token)));
+    });
     best = rank_of_token<P>(p, row, token_of(group_max(best)));
   }
   if (lane_index() == 0) chunks.winners[item] = best;
@@ -99,6 +112,7 @@ struct Pool {
   uint16_t live_chunks[SamplePolicy::kMaxChunks];
   int live_count;
   int listed;
+  int nans;
   Selector selector;
 };
 static_assert(sizeof(Pool) <= SamplePolicy::kSharedBytes);
@@ -110,14 +124,18 @@ __global__ void __launch_bounds__(SamplePolicy::kMaxThreads) draw(SampleProblem 
   const auto for_each_chunk = [&](auto body) {
     for (int chunk = thread_index(); chunk < chunks.count; chunk += thread_count()) body(chunk);
   };
-  if (thread_index() == 0) pool.live_count = pool.listed = 0;
+  if (thread_index() == 0) pool.live_count = pool.listed = pool.nans = 0;
+  block_barrier();
   await_previous_kernel();
 
   uint64_t top = 0;
   for_each_chunk([&](int chunk) {
+    const uint32_t nan = chunks.nans[row * chunks.count + chunk];
     top = greater(top, pool.tops[chunk] = chunks.tops[row * chunks.count + chunk]);
+    if (nan != 0) atomic_add(&pool.nans, 1);
   });
   top = pool.selector.max(top);
+  if (p.peaks && thread_index() == 0) p.store_peak(row, value_of(top), pool.nans > 0);
   const Race race(p, row, top);
   const int k = p.top_k(row);
   if (race.is_greedy()) {
@@ -126,10 +144,12 @@ __global__ void __launch_bounds__(SamplePolicy::kMaxThreads) draw(SampleProblem 
   }
 
   // The tokens in play are those whose rank reaches `floor`. At least k reach the k-th highest top.
+  // Reading a few chunks more is quicker than breaking the ties among their tops.
   uint64_t floor = 0;
   if (k < chunks.count) {
     floor = pool.selector.floor_of_top(
-        k, [&](auto body) { for_each_chunk([&](int chunk) { body(pool.tops[chunk]); }); });
+        k, [&](auto body) { for_each_chunk([&](int chunk) { body(pool.tops[chunk]); }); },
+        group_count());
   }
   for_each_chunk([&](int chunk) {
     if (pool.tops[chunk] >= floor)
@@ -139,8 +159,8 @@ __global__ void __launch_bounds__(SamplePolicy::kMaxThreads) draw(SampleProblem 
   const auto for_each_in_memory = [&](auto body) {
     for (int i = group_index(); i < pool.live_count; i += group_count()) {
       if (pool.tops[pool.live_chunks[i]] < floor) continue;
-      for_each_in_chunk<P>(p, chunks, row, pool.live_chunks[i], [&](uint64_t rank) {
-        if (rank >= floor) body(rank);
+      for_each_in_chunk<P>(p, chunks, row, pool.live_chunks[i], [&](float logit, int token) {
+        if (const uint64_t rank = rank_of(logit, token); rank >= floor) body(rank);
       });
     }
   };
@@ -159,8 +179,11 @@ __global__ void __launch_bounds__(SamplePolicy::kMaxThreads) draw(SampleProblem 
       if (pool.shortlist[i] >= floor) body(pool.shortlist[i]);
     }
   };
-  if (k < p.vocabulary && pool.listed != k)
+  if (shortlisted && pool.listed <= kMostCompared) {
+    floor = pool.selector.kth_of(pool.shortlist, pool.listed, k);
+  } else if (k < p.vocabulary) {
     floor = greater(floor, pool.selector.floor_of_top(k, for_each_in_play));
+  }
 
   const float top_p = p.top_p(row);
   const float min_p = p.min_p(row);
@@ -206,7 +229,8 @@ void run(Call& call, const SampleProblem& problem, const SamplePolicy& policy) {
   const int count = ceil_div(problem.vocabulary, policy.chunk);
   const int64_t items = problem.rows * count;
   auto* summaries = call.scratch<uint64_t>(2 * items);
-  const Chunks chunks{policy.chunk, count, summaries, summaries + items};
+  const Chunks chunks{policy.chunk, count, summaries, summaries + items,
+                      call.scratch<uint32_t>(items)};
   with_pack(problem.dtype, policy.pack, [&](auto pack) {
     using P = decltype(pack);
     launch(call, summarise<P>, ceil_div(items, kSummaryThreads / kGroupLanes),

@@ -44,18 +44,25 @@ SampleProblem checked(const Call& call, const Argument& argument, const Tensor& 
 
 void sample(Context& context, const Tensor& ids, const Tensor& logits, const Tensor& seeds,
             const Tensor& offsets, const SamplingOptions& options) {
+  sample(context, ids, logits, seeds, offsets, options, {});
+}
+
+void sample(Context& context, const Tensor& ids, const Tensor& logits, const Tensor& seeds,
+            const Tensor& offsets, const SamplingOptions& options, const Tensor& peaks) {
   Call call("sample", context, logits.device);
   const Argument scores =
       call.argument("logits", logits).floating().shape({kAnySize, kAnySize}).dense();
   SampleProblem problem = checked(call, scores, logits, seeds, offsets, options);
-  call.argument("ids", ids).dtype(DType::int64).shape({problem.rows}).writable();
+  call.argument("out", ids).dtype(DType::int64).shape({problem.rows}).writable();
+  call.optional("peaks", peaks).dtype(DType::float32).shape({problem.rows}).writable();
   problem.ids = ids;
+  problem.peaks = peaks;
   if (problem.rows > 0) sample_kernel.run(call, problem);
 }
 
 void rejection_sample(Context& context, const Tensor& ids, const Tensor& counts,
                       const Tensor& logits, const Tensor& drafts, const Tensor& seeds,
-                      const Tensor& offsets, const SamplingOptions& options) {
+                      const Tensor& offsets, const SamplingOptions& options, const Tensor& peaks) {
   Call call("rejection_sample", context, logits.device);
   const Argument scores =
       call.argument("logits", logits).floating().shape({kAnySize, kAnySize, kAnySize}).dense();
@@ -67,7 +74,9 @@ void rejection_sample(Context& context, const Tensor& ids, const Tensor& counts,
   call.argument("drafts", drafts).integer().shape({sequences, width - 1});
   call.argument("ids", ids).dtype(DType::int64).shape({sequences, width}).writable();
   call.argument("counts", counts).dtype(DType::int64).shape({sequences}).writable();
+  call.optional("peaks", peaks).dtype(DType::float32).shape({sequences, width}).writable();
   problem.ids = ids;
+  problem.peaks = peaks;
   problem.width = static_cast<int>(width);
   problem.drafts = drafts;
   problem.counts = counts;
