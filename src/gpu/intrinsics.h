@@ -71,6 +71,29 @@ HOTOPS_DEVICE void let_next_kernel_start() {
 #endif
 }
 
+// The wait of a block that has something to hand over. The next kernel starts only once every block
+// lets it, so it may take that before its own wait. The threads that wrote it call hand_over(), the
+// block meets, and then it lets the next kernel start.
+HOTOPS_DEVICE void await_previous_kernel_and_hold_next() {
+#if __CUDA_ARCH__ >= 900
+  cudaGridDependencySynchronize();
+#endif
+}
+HOTOPS_DEVICE void hand_over() {
+#if __CUDA_ARCH__ >= 900
+  __threadfence();
+#endif
+}
+HOTOPS_DEVICE int32_t load_handed_over(const int32_t* address) {
+#if __CUDA_ARCH__ >= 900
+  int32_t value;  // L1 may still hold what was there before.
+  asm volatile("ld.relaxed.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  return value;
+#else
+  return *address;
+#endif
+}
+
 // Where the card has dependent launch, a kernel starts while the one before it still runs.
 // Every thread calls this before it writes global memory, and before it reads any, but for:
 // - prefetches, and reads that only steer prefetches. Such a value may be stale, so it is checked
@@ -80,11 +103,10 @@ HOTOPS_DEVICE void let_next_kernel_start() {
 // - reads of what was written two or more kernels ago, if the same op launched the kernel before,
 //   and that one lets the next start only after its own wait. By then every earlier kernel has
 //   ended.
+// - load_handed_over().
 // It may be repeated.
 HOTOPS_DEVICE void await_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
-  cudaGridDependencySynchronize();
-#endif
+  await_previous_kernel_and_hold_next();
   let_next_kernel_start();
 }
 

@@ -10,6 +10,7 @@ from harness.accuracy import same
 from harness.checks import capture
 from harness.examples import example
 from harness.memory import dirty_workspaces
+from harness.quantised import with_packed_weights
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -113,5 +114,25 @@ def test_a_weight_is_not_read_while_an_earlier_kernel_may_write_it(rows, between
     graph, replayed = capture(run)
     for _ in range(50):
         weight.zero_()
+        graph.replay()
+        assert torch.equal(replayed, expected)
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+@pytest.mark.parametrize("way", [None, ("fp8", False), ("q4_k", False)], ids=str)
+def test_the_second_product_of_experts_never_takes_an_earlier_routing(way, tokens):
+    """It reads the ids before its wait, from memory that the call before has used too."""
+    call = calls.fused_moe(bfloat16, tokens, 512, 512, experts=32, topk=1, shared_width=512)
+    call = (with_packed_weights(call, way) if way else call).to("cuda")
+    logits = calls.normal(bfloat16, 24, tokens, 32).cuda()
+
+    def run(between):
+        return torch.stack(
+            [(call.replace(router_logits=own).run()["result"], between())[0] for own in logits]
+        )
+
+    expected = run(torch.cuda.synchronize)
+    graph, replayed = capture(lambda: run(lambda: None))
+    for _ in range(50):
         graph.replay()
         assert torch.equal(replayed, expected)

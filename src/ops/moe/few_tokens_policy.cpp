@@ -77,6 +77,11 @@ std::vector<ProductPolicy> candidates(const Hardware& hardware, const TokenDownS
   std::vector<ProductPolicy> policies;
   const bool fills_card = shape.tokens * shape.hidden / kTokenDownRows >= int64_t{8} * hardware.sms;
   std::vector<int> group_counts{fills_card ? 4 : 16, 8, fills_card ? 16 : 4};
+  // With a slice each, the groups hold all weights before the up kernel has ended. In a layer of
+  // Qwen3.6, that gained 1 us on an H200.
+  const bool is_one_wave = shape.tokens * shape.hidden / kTokenDownRows <= 2 * hardware.sms;
+  if (hardware.dependent_launch && is_one_wave && slices > 16 && slices <= kTokenDownGroups)
+    group_counts.insert(group_counts.begin(), kTokenDownGroups);
   // Without dependent launch, the smallest blocks leave the shortest tail.
   if (fills_card && !hardware.dependent_launch) group_counts.insert(group_counts.begin(), 2);
   for (const int most_groups : group_counts) {
@@ -84,9 +89,8 @@ std::vector<ProductPolicy> candidates(const Hardware& hardware, const TokenDownS
     const int groups = round_up(ceil_div(slices, ceil_div(slices, most_groups)), 2);
     ProductPolicy policy;
     policy.threads = groups * kGroupLanes;
-    policy.registers = 64;
-    policy.shared_bytes =
-        (groups * kTokenDownRows + topk_words(shape.routed_experts, shape.topk)) * 4;
+    policy.registers = 56;
+    policy.shared_bytes = (groups + 1) * kTokenDownRows * 4;
     policy.why = "groups share a token's experts, and add up in a fixed order";
     policy.invariant = most_groups == 8;
     policy.pack = pack;

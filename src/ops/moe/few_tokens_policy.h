@@ -35,7 +35,8 @@ struct ExpertDownShape : ExpertsShape {};
 // Two counts, then an entry for each choice.
 HOTOPS_INLINE int member_list_bytes(int choices) { return round_up(8 + 2 * choices, kLineBytes); }
 
-constexpr int kTokenDownRows = 8;  // rows of w2 a block
+constexpr int kTokenDownRows = 8;     // rows of w2 a block
+constexpr int kTokenDownGroups = 18;  // at most; two such blocks fill an SM's registers
 
 std::vector<ProductPolicy> candidates(const Hardware& hardware, const TokenUpShape& shape);
 std::vector<ProductPolicy> candidates(const Hardware& hardware, const TokenDownShape& shape);

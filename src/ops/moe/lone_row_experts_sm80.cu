@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(LoneRowTile::kMostThreads, 1)
   prefetch_ahead(ahead);
   auto* words = reinterpret_cast<uint32_t*>(plan.after_rows(1));
   const unsigned publishers = publishing_blocks(p.routing);
-  if (blockIdx.x < publishers) return publish_routing(p.routing, words);
+  if (blockIdx.x < publishers) return publish_routing(p, words);
   const auto [unit, tile] = tiles.split(blockIdx.x - publishers);
   const auto [token, slot] = slots.split(unit);
   const int k = slot - (p.shared ? 1 : 0);
@@ -67,17 +67,15 @@ __global__ void __launch_bounds__(LoneRowTile::kMostThreads, 1)
                           : p.epilogue.gated<T>(expert, column, p.width, total(0), total(1)));
 }
 
-// A block takes 16 columns of a token's result, with a band for each of its experts. The logits are
-// older than the up kernel, so the weights need not wait for it.
+// A block takes 16 columns of a token's result, with a band for each of its experts. Their weights
+// need not wait for the up kernel.
 template <class T, Encoding Kind, bool Biased>
 __global__ void __launch_bounds__(LoneRowTile::kMostThreads, 1)
     lone_row_down(const __grid_constant__ LoneRowLaunch plan, Divisor tiles,
                   const __grid_constant__ DownProblem p) {
   const auto [token, tile] = tiles.split(blockIdx.x);
   const int k = plan.band() < p.topk ? plan.band() : -1;
-  auto* words = reinterpret_cast<uint32_t*>(plan.after_rows(p.slots()));
-  const int routed = find_expert(p, token, greater(k, 0), words, p.topk);
-  const int expert = k < 0 ? 0 : routed;
+  const int expert = k < 0 ? 0 : published_expert(p, token, k);
   const WeightView& view = k < 0 ? p.shared_views[0] : p.routed_view;
   LoneRowSlab<Kind> slab(plan, expert >= 0 ? view.slab(expert, tile * kSlabRows) : nullptr);
   await_previous_kernel();

@@ -13,7 +13,7 @@ HOTOPS_DEVICE uint32_t* router_words(const PackedExpertsShape& shape) {
   return reinterpret_cast<uint32_t*>(shared_memory<char>() + shape.list_bytes());
 }
 
-// Makes the choice its unit's only member. Returns its expert, or -1.
+// Waits, and makes the choice its unit's only member. Returns its expert, or -1.
 HOTOPS_DEVICE int take_choice(const Problem& p, const Units& units, int choice, bool is_first_tile,
                               Members& members) {
   const auto [token, k] = units.topk.split(choice);
@@ -21,12 +21,10 @@ HOTOPS_DEVICE int take_choice(const Problem& p, const Units& units, int choice, 
     members.count = 1;
     members.choices()[0] = static_cast<uint16_t>(choice);
   }
-  if (!p.routing.logits) {
-    block_barrier();
-    return p.expert_of(token, k);
-  }
-  route_in_block(p.routing, token, k + 1, is_first_tile && k == p.topk - 1, router_words(p));
-  return p.expert_of.local(routed_id(p.routing, router_words(p), k));
+  block_barrier();
+  const bool publishes = p.routing.logits && is_first_tile && k == p.topk - 1;
+  publishes ? await_previous_kernel_and_hold_next() : await_previous_kernel();
+  return find_expert(p, token, k, router_words(p), publishes);
 }
 
 // As expert_product in by_expert_sm80.cu. In the up product, the first half of the bands are gates,
@@ -48,7 +46,7 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 1)
 
   // The down kernel starts only once the up kernel is past its own wait, so its ids are final.
   const bool knows_expert = !p.is_up || shared;
-  if (!knows_expert) await_previous_kernel();
+  if (!knows_expert && !p.by_token) await_previous_kernel();
   const int expert = shared       ? 0
                      : p.by_token ? take_choice(p, units, unit, block.remainder == 0, members)
                      : units.choices <= thread_count() ? list_members<1>(p, units, unit, members)
@@ -116,7 +114,7 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 1)
 }
 
 // A few columns of one token's result: a band of each of its experts, their weighted sum and the
-// residual. The logits are older than the up kernel, so the weights need not wait for it.
+// residual. The weights need not wait for the up kernel.
 template <class Tile, bool Biased>
 __global__ void __launch_bounds__(Tile::kMostThreads, 1)
     multiply_token_down(const __grid_constant__ TokenProblem p, Divisor tiles,
@@ -125,14 +123,9 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 1)
   const Divisor::Parts block = tiles.split(blockIdx.x);
   const int token = block.quotient;
   const int first_column = block.remainder * Tile::kBandRows;
-  if (p.routing.logits) route_in_block(p.routing, token, p.topk, false, router_words(p));
   // The shared expert has the last slot.
   const auto k_of = [&](int slot) { return slot < p.topk ? slot : -1; };
-  const auto expert_of = [&](int k) {
-    if (k < 0) return 0;
-    return p.routing.logits ? p.expert_of.local(routed_id(p.routing, router_words(p), k))
-                            : p.expert_of(token, k);
-  };
+  const auto expert_of = [&](int k) { return k < 0 ? 0 : published_expert(p, token, k); };
 
   Tile tile(shared_memory<char>() + p.other_bytes(), plan);
   const int k = k_of(tile.band());

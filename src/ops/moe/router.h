@@ -169,28 +169,22 @@ class Router {
   float max_ = 0;
 };
 
-// The whole block calls this. Its first group makes a token's first `count` choices.
-HOTOPS_DEVICE void route_in_block(const TopkProblem& routing, int64_t token, int count,
-                                  bool publishes, uint32_t* words) {
+// The whole block calls this: the local expert of a token's k-th choice, or -1. A block that
+// `publishes` all choices has held the next kernel, and hands the ids over to it.
+HOTOPS_DEVICE int find_expert(const FewTokenArguments& p, int64_t token, int k, uint32_t* words,
+                              bool publishes = false) {
+  if (!p.routing.logits) return p.expert_of(token, k);
   if (group_index() == 0) {
-    Router router(routing, token, words);
-    router.choose(count);
-    if (publishes) router.publish();
+    Router router(p.routing, token, words);
+    router.choose(k + 1);
+    if (publishes) {
+      router.publish();
+      hand_over();
+    }
   }
   block_barrier();
-}
-
-HOTOPS_DEVICE uint32_t routed_id(const TopkProblem& routing, const uint32_t* words, int k) {
-  return words[routing.experts + 2 * k];
-}
-
-// The whole block calls this: the local expert of a token's k-th choice, or -1. Threads that differ
-// in k say how many choices there are to make.
-HOTOPS_DEVICE int find_expert(const FewTokenArguments& p, int64_t token, int k, uint32_t* words,
-                              int count = 0) {
-  if (!p.routing.logits) return p.expert_of(token, k);
-  route_in_block(p.routing, token, greater(count, k + 1), false, words);
-  return p.expert_of.local(routed_id(p.routing, words, k));
+  if (publishes) let_next_kernel_start();
+  return p.expert_of.local(words[p.routing.experts + 2 * k]);
 }
 
 // A kernel that repeats the routing has a block for each token that only writes it down, so that
@@ -198,9 +192,15 @@ HOTOPS_DEVICE int find_expert(const FewTokenArguments& p, int64_t token, int k, 
 HOTOPS_INLINE unsigned publishing_blocks(const TopkProblem& routing) {
   return routing.logits ? static_cast<unsigned>(routing.tokens) : 0;
 }
-HOTOPS_DEVICE void publish_routing(const TopkProblem& routing, uint32_t* words) {
-  await_previous_kernel();
-  route_in_block(routing, blockIdx.x, routing.topk, true, words);
+HOTOPS_DEVICE void publish_routing(const FewTokenArguments& p, uint32_t* words) {
+  await_previous_kernel_and_hold_next();
+  find_expert(p, blockIdx.x, p.routing.topk - 1, words, /*publishes=*/true);
+}
+
+// For the down kernel, which may ask before its wait.
+HOTOPS_DEVICE int published_expert(const FewTokenArguments& p, int64_t token, int k) {
+  if (!p.routing.logits) return p.expert_of(token, k);
+  return p.expert_of.local(load_handed_over(p.routing.ids.at<int32_t>(token, k)));
 }
 
 }  // namespace hotops::gpu

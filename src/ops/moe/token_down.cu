@@ -8,9 +8,10 @@ namespace {
 
 using Problem = FewTokenProblem<TokenDownShape>;
 constexpr int kRows = kTokenDownRows;
+constexpr int kMostThreads = kTokenDownGroups * kGroupLanes;
 
 template <class P, bool Biased>
-__global__ void __launch_bounds__(ProductPolicy::kMaxThreads, 2)
+__global__ void __launch_bounds__(kMostThreads, 2)
     token_down(Problem p, unsigned tiles, unsigned early_blocks) {
   using T = typename P::Element;
   const int64_t token = blockIdx.x / tiles;
@@ -18,24 +19,18 @@ __global__ void __launch_bounds__(ProductPolicy::kMaxThreads, 2)
   const int rows = static_cast<int>(lesser(p.hidden - first_row, kRows));
   const int expert_slices = static_cast<int>(ceil_div(p.width, kGroupLanes * P::kLength));
   const int slices = p.slots() * expert_slices;
-  auto* partial = shared_memory<float>();  // [groups][kRows]
-  auto* words = reinterpret_cast<uint32_t*>(partial + group_count() * kRows);
+  auto* partial = shared_memory<float>();  // [groups][kRows], and then the residual
 
-  // The logits and the weights are older than the up kernel, so the first blocks need not wait for
-  // it. Later ones find the routing written down.
-  const bool routes = p.routing.logits && blockIdx.x < early_blocks;
-  if (routes) route_in_block(p.routing, token, p.topk, false, words);
-  if (blockIdx.x >= early_blocks) await_previous_kernel();
   const auto k_of = [&](int slice) { return slice / expert_slices - (p.shared ? 1 : 0); };
   const auto column_of = [&](int slice) {
     return (slice % expert_slices * kGroupLanes + lane_index()) * P::kLength;
   };
+  const auto expert_of = [&](int slice) {
+    if (slice >= slices) return -1;
+    return k_of(slice) < 0 ? p.experts : published_expert(p, token, k_of(slice));
+  };
   // Returns whether the lane has any.
-  const auto for_each_row = [&](int slice, auto body) {
-    const int k = k_of(slice);
-    const int expert = k < 0    ? p.experts
-                       : routes ? p.expert_of.local(routed_id(p.routing, words, k))
-                                : p.expert_of(token, k);
+  const auto for_each_row = [&](int slice, int expert, auto body) {
     if (expert < 0 || column_of(slice) >= p.width) return false;
     const T* first = p.down.row<T>(expert, first_row) + column_of(slice);
     const int64_t stride = p.down.row_stride(expert);
@@ -46,19 +41,28 @@ __global__ void __launch_bounds__(ProductPolicy::kMaxThreads, 2)
     return true;
   };
 
+  int next_expert = expert_of(group_index());
+  // The residual is older than the up kernel, and the weights leave it no register.
   const bool stores = thread_index() < rows;
-  T residual{};
+  if (stores) {
+    partial[group_count() * kRows + thread_index()] =
+        p.residual ? to_float(p.residual.at<T>(token)[first_row + thread_index()]) : 0;
+  }
   float sums[kRows] = {};
 #pragma unroll 1
   for (int slice = group_index(); slice < slices; slice += group_count()) {
+    const int expert = next_expert;
+    next_expert = expert_of(slice + group_count());
     P weights[kRows];
     const bool is_live =
-        for_each_row(slice, [&](int r, const T* at) { weights[r] = P::stream(at); });
+        for_each_row(slice, expert, [&](int r, const T* at) { weights[r] = P::stream(at); });
+    // The first weights need not wait for the up kernel.
     if (slice == group_index()) {
-      if (blockIdx.x < early_blocks && slice + group_count() < slices && lane_index() % 4 == 0)
-        for_each_row(slice + group_count(), [](int /*r*/, const T* at) { prefetch_line(at); });
+      if (blockIdx.x < early_blocks && lane_index() % 4 == 0) {
+        for_each_row(slice + group_count(), next_expert,
+                     [](int /*r*/, const T* at) { prefetch_line(at); });
+      }
       await_previous_kernel();
-      if (stores && p.residual) residual = p.residual.at<T>(token)[first_row + thread_index()];
     }
     if (!is_live) continue;
     const int k = k_of(slice);
@@ -79,9 +83,9 @@ __global__ void __launch_bounds__(ProductPolicy::kMaxThreads, 2)
   block_barrier();
   if (!stores) return;
   float total = Biased ? p.weighted_bias<T>(token, first_row + thread_index()) : 0;
-  for (int group = 0; group < group_count(); ++group)
+  for (int group = 0; group <= group_count(); ++group)
     total += partial[group * kRows + thread_index()];
-  p.out.at<T>(token)[first_row + thread_index()] = from_float<T>(total + to_float(residual));
+  p.out.at<T>(token)[first_row + thread_index()] = from_float<T>(total);
 }
 
 void run(Call& call, const Problem& problem, const ProductPolicy& policy) {

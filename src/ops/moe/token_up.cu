@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(ProductPolicy::kMaxThreads, 2)
   const int depth = static_cast<int>(p.hidden);
   auto* words = shared_memory<uint32_t>();
   prefetch_ahead(ahead);
-  if (blockIdx.x < publishing_blocks(p.routing)) return publish_routing(p.routing, words);
+  if (blockIdx.x < publishing_blocks(p.routing)) return publish_routing(p, words);
   const unsigned block = blockIdx.x - publishing_blocks(p.routing);
   const int tile = static_cast<int>(block % tiles);
   const int64_t token = block / tiles / p.slots();
