@@ -27,14 +27,14 @@ def check_on(target, call, policy, kernel, **options):
 @HALVES
 @pytest.mark.parametrize("rows", [2, 3, 5, 8])
 def test_the_norm_is_part_of_the_product(target, half, rows):
-    call = calls.fused_linear(half, rows, 1088, [40, 1, 30], [*NORM, "biases", "residual"])
+    call = calls.fused_linear(half, rows, 1088, [500, 1, 30], [*NORM, "biases", "residual"])
     check_on(target, call, RING, "linear", by_row=True)
 
 
 @pytest.mark.parametrize(
     ("rows", "depth", "widths", "options"),
     [
-        (2, 64, [1], {}),
+        (5, 64, [1], {}),
         (2, 14336, [48], dict(extras=["residual"])),
         (4, 576, [5000, 2001], dict(extras=["biases", "residual"])),
         (3, 2048, [2500, 2500], dict(extras=[*NORM, "biases"], activation="gelu")),
@@ -46,7 +46,7 @@ def test_products(target, rows, depth, widths, options):
 
 
 def test_a_nan_stays_in_its_row(target):
-    call = calls.fused_linear(bfloat16, 3, 576, [40], NORM)
+    call = calls.fused_linear(bfloat16, 3, 576, [540], NORM)
     call["x"][2, 575] = nan
     result = check_on(target, call, RING, "linear", nan_results=True)["result"]
     assert result.isnan().all(1).tolist() == [False, False, True]

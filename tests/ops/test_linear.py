@@ -59,13 +59,20 @@ def test_fusions_at_awkward_widths(target, fusion, inner, rows):
 
 
 @pytest.mark.parametrize(
-    ("inner", "columns"), [(8, 3), (2056, 33), pytest.param(8192, 1001, marks=large)]
+    ("rows", "inner", "columns"),
+    [
+        (1, 8, 3),
+        (1, 2056, 33),
+        (3, 2048, 33),
+        (4, 64, 255),
+        pytest.param(1, 8192, 1001, marks=large),
+    ],
 )
-def test_a_small_matrix_waits_for_its_row_in_registers(target, inner, columns):
+def test_a_small_matrix_waits_for_its_rows_in_registers(target, rows, inner, columns):
     if target.level != "sm90":
         pytest.skip("needs dependent launch")
     extras = ["norm_weight", "norm_out", "biases", "residual"]
-    call = calls.fused_linear(bfloat16, 1, inner, [columns, 2], extras)
+    call = calls.fused_linear(bfloat16, rows, inner, [columns, 2], extras)
     with _control.trace() as launches:
         call.to(target.device).run()
     assert ["block_pairs" in x.policy for x in launches] == [True]

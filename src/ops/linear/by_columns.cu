@@ -1,8 +1,8 @@
-// The product of one row with a small matrix, such as a router's.
+// The product of up to four rows with a small matrix, such as a router's.
 //
 // It lasts about as long as one load and two sums. A block spans the depth and takes a few pairs of
 // weight rows, which it holds before the previous kernel ends. Each thread has one pack of every
-// row and of x, so the normalised x never leaves its registers.
+// row of both factors, so the normalised x never leaves its registers.
 #include "ops/linear/pairs.h"
 #include "ops/norm/normalise.h"
 
@@ -27,16 +27,32 @@ HOTOPS_DEVICE float lane_sums(Floats<Count> values) {
   return values[0];
 }
 
-template <class T, int Pairs>
+// Returns the block's sum of value thread % Count. `exchange` has `Count` floats for each group.
+template <int Count>
+HOTOPS_DEVICE float block_sums(const Floats<Count>& values, float* exchange) {
+  const float own = lane_sums(values);
+  if (lane_index() < Count) exchange[group_index() * Count + lane_index()] = own;
+  block_barrier();
+  const float* column = exchange + lane_index() % Count;
+  float total = 0;
+#pragma unroll 4
+  for (int group = 0; group < group_count(); group += 2)
+    total += column[group * Count] + column[(group + 1) * Count];
+  return total;
+}
+
+template <class T, int Pairs, int Tokens>
 __global__ void __launch_bounds__(ProductPolicy::kMaxColumnThreads)
     multiply_columns(LinearProblem p) {
   using P = Pack<T>;
   constexpr int kRows = 2 * Pairs;
   const int column = thread_index() * P::kLength;
   const bool inside = column < p.depth;
+  const auto holds = [&](int token) { return inside && (token == 0 || token < p.rows); };
   const int own_row = lane_index() % kRows;
+  const int own_token = thread_index() / kRows;
   const int64_t pair = int64_t{blockIdx.x} * Pairs + own_row / 2;
-  const bool stores = thread_index() < kRows && own_row % 2 == 0 && pair < p.pairs();
+  const bool stores = own_token < p.rows && own_row % 2 == 0 && pair < p.pairs();
   const T* row = p.weights.row<T>(row_of_pair(p, pair, own_row % 2));
   if (!p.settled) await_previous_kernel();
   P weights[kRows];
@@ -48,49 +64,47 @@ __global__ void __launch_bounds__(ProductPolicy::kMaxColumnThreads)
   const P norm_weight = p.normed && inside ? P::load(p.norm.weight.at<T>() + column) : P{};
   await_previous_kernel();
 
-  P x = inside ? P::load(p.x.at<T>() + column) : P{};
+  P x[Tokens];
+#pragma unroll
+  for (int t = 0; t < Tokens; ++t) {
+    if (holds(t)) x[t] = P::load(p.x.at<T>(t) + column);
+  }
   const PairAddends addends =
-      stores ? add_residual<T>(p, 0, pair, load_biases<T>(p, pair)) : PairAddends{};
-  float* const exchange =
-      shared_memory<float>();  // [groups][kRows], and then a float for each group
+      stores ? add_residual<T>(p, own_token, pair, load_biases<T>(p, pair)) : PairAddends{};
+  float* const exchange = shared_memory<float>();
   if (p.normed) {
-    float* const squares = exchange + group_count() * kRows;
-    const float own = lane_sum(dot(x.values(), x.values()));
-    if (lane_index() == 0) squares[group_index()] = own;
-    block_barrier();
-    float total = 0;
-#pragma unroll 4
-    for (int group = 0; group < group_count(); group += 2)
-      total += squares[group] + squares[group + 1];
-    const float scale = inverse_rms(total, p.depth, p.norm.eps);
-    if (inside) x = P::round(normalised(x.values(), scale, norm_weight.values(), p.norm.offset));
-    if (inside && p.norm_out && blockIdx.x == 0) x.store(p.norm_out.at<T>() + column);
+    Floats<Tokens> squares;
+#pragma unroll
+    for (int t = 0; t < Tokens; ++t) squares[t] = dot(x[t].values(), x[t].values());
+    const float own_scale = inverse_rms(
+        block_sums(squares, exchange + group_count() * Tokens * kRows), p.depth, p.norm.eps);
+#pragma unroll
+    for (int t = 0; t < Tokens; ++t) {
+      const float scale = Tokens == 1 ? own_scale : shuffle(own_scale, t);
+      if (!holds(t)) continue;
+      x[t] = P::round(normalised(x[t].values(), scale, norm_weight.values(), p.norm.offset));
+      if (p.norm_out && blockIdx.x == 0) x[t].store(p.norm_out.at<T>(t) + column);
+    }
   }
 
-  Floats<kRows> sums;
+  Floats<Tokens * kRows> sums;
 #pragma unroll
-  for (int r = 0; r < kRows; ++r) sums[r] = dot(weights[r].values(), x.values());
-  const float sum = lane_sums(sums);
-  if (lane_index() < kRows) exchange[group_index() * kRows + own_row] = sum;
-  block_barrier();
-  if (!stores) return;
-  float first = addends.first, second = addends.second;
-#pragma unroll 4
-  for (int group = 0; group < group_count(); ++group) {
-    first += exchange[group * kRows + own_row];
-    second += exchange[group * kRows + own_row + 1];
-  }
-  store_pair<T>(p, 0, pair, first, second);
+  for (int i = 0; i < Tokens * kRows; ++i)
+    sums[i] = dot(weights[i % kRows].values(), x[i / kRows].values());
+  const float first = block_sums(sums, exchange);
+  const float second = shuffle_xor(first, 1);
+  if (stores) store_pair<T>(p, own_token, pair, first + addends.first, second + addends.second);
 }
 
 }  // namespace
 
 void run_by_columns(Call& call, const LinearProblem& problem, const ProductPolicy& policy) {
   with_half_type(problem.dtype, [&](auto element) {
-    with_constant<2, 4>(policy.group_pairs, [&](auto pairs) {
-      launch(call, multiply_columns<decltype(element), decltype(pairs)::value>,
-             ceil_div(problem.pairs(), policy.group_pairs), policy, problem);
-    });
+    using T = decltype(element);
+    auto* kernel = policy.tokens > 1         ? multiply_columns<T, 2, kScalarTokens>
+                   : policy.group_pairs == 2 ? multiply_columns<T, 2, 1>
+                                             : multiply_columns<T, 4, 1>;
+    launch(call, kernel, ceil_div(problem.pairs(), policy.group_pairs), policy, problem);
   });
 }
 

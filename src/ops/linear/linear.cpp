@@ -130,40 +130,48 @@ bool share_a_kernel(const Call& call, int64_t rows, const Tensor& first, const T
   return first.size(0) % kSlabRows == 0 && (first.dtype == second.dtype || may_mix);
 }
 
+// The columns of `out` that belong to the weights from `first` up to `last`.
+void run_columns(Call& call, const Tensor& out, const Tensor& x, const std::vector<Tensor>& weights,
+                 const std::vector<Tensor>& biases, int first, int last, LinearFusions fusions) {
+  const auto own = [&](const std::vector<Tensor>& all) {
+    return all.empty() ? all : std::vector(all.begin() + first, all.begin() + last);
+  };
+  int64_t column = 0, count = 0;
+  for (int i = 0; i < last; ++i) (i < first ? column : count) += weights[i].size(0);
+  if (fusions.residual) fusions.residual = fusions.residual.slice(1, column, count);
+  run_linear(call, out.slice(1, column, count), x, own(weights), own(biases), fusions);
+}
+
 // Each run of weights that share a kernel fills its own columns.
 void run_with_packed(Call& call, const Tensor& out, const Tensor& raw,
                      const std::vector<Tensor>& weights, const std::vector<Tensor>& biases,
                      const LinearFusions& whole) {
-  const auto end_of_run = [&](auto first) {
-    const auto last = std::adjacent_find(first, weights.end(), [&](const auto& a, const auto& b) {
-      return !share_a_kernel(call, raw.size(0), a, b);
-    });
-    return last == weights.end() ? last : last + 1;
+  const auto parts = static_cast<int>(weights.size());
+  const auto end_of_run = [&](int first) {
+    int last = first + 1;
+    while (last < parts && share_a_kernel(call, raw.size(0), weights[last - 1], weights[last]))
+      ++last;
+    return last;
   };
-  if (end_of_run(weights.begin()) == weights.end()) {
-    return run_packed(call, out, raw, weights, biases, whole);
-  }
-  const Tensor x = whole.norm.weight ? run_norm(call, raw, whole) : raw;
-  const Tensor& residual = whole.residual;
+  if (end_of_run(0) == parts) return run_packed(call, out, raw, weights, biases, whole);
+
   const Activation activation = whole.activation;
   const bool gated = activation != Activation::none;
-  const Tensor product = gated ? call.scratch(x.dtype, {out.size(0), 2 * out.size(1)}) : out;
+  const Tensor product = gated ? call.scratch(raw.dtype, {out.size(0), 2 * out.size(1)}) : out;
+  Tensor x = raw;
+  LinearFusions fusions = whole;
+  fusions.activation = Activation::none;
+  if (whole.norm.weight && !whole.norm_out)
+    fusions.norm_out = call.scratch(raw.dtype, {raw.size(0), raw.size(1)});
   // Packed weights come second, since they are on their way while the plain ones are multiplied.
   for (const bool packed : {false, true}) {
-    int64_t column = 0;
-    for (auto first = weights.begin(), last = first; first != weights.end(); first = last) {
-      last = end_of_run(first);
-      int64_t count = 0;
-      std::vector<Tensor> own_biases;
-      for (auto weight = first; weight != last; ++weight) {
-        count += weight->size(0);
-        if (!biases.empty()) own_biases.push_back(biases[weight - weights.begin()]);
-      }
-      LinearFusions fusions;
-      if (residual) fusions.residual = residual.slice(1, column, count);
-      if (is_packed(*first) == packed)
-        run_linear(call, product.slice(1, column, count), x, {first, last}, own_biases, fusions);
-      column += count;
+    for (int first = 0; first < parts; first = end_of_run(first)) {
+      if (is_packed(weights[first]) != packed) continue;
+      run_columns(call, product, x, weights, biases, first, end_of_run(first), fusions);
+      // The first product has applied the norm for the others too.
+      if (fusions.norm.weight) x = fusions.norm_out;
+      fusions.norm = {};
+      fusions.norm_out = {};
     }
   }
   if (gated) activation_kernel.run(call, activation_problem(out, product, activation));
