@@ -42,7 +42,21 @@ class Kernel : public KernelSlots {
   }
 
   void run(Call& call, const Problem& problem) const {
-    call.on_gpu() ? run_on_gpu(call, problem) : run_on_cpu(call, problem);
+    if (!call.on_gpu()) return run_on_cpu(call, problem);
+    run_on_gpu(call, problem);
+  }
+
+  // Returns the policy that it chose.
+  LaunchPolicy run_on_gpu(Call& call, const Problem& problem) const {
+    const std::vector<LaunchPolicy> policies = fitting(call, problem);
+    if (policies.empty()) {
+      throw DeviceError(text(call.op(), ": no launch of ", name, " (", problem.describe(),
+                             ") fits ", call.hardware().name));
+    }
+    const LaunchPolicy& policy = select_among(call, name, problem, policies);
+    if (!call.plans_only())
+      reinterpret_cast<GpuFunction>(gpu[static_cast<int>(policy.tier)])(call, problem, policy);
+    return policy;
   }
 
   // The policies that the card can launch, best first.
@@ -63,17 +77,6 @@ class Kernel : public KernelSlots {
     if (function == nullptr) throw DeviceError(text(call.op(), ": no ", name, " for ", target));
     if (call.inspected()) call.report({"", name, target, problem.describe()});
     function(call, problem);
-  }
-
-  void run_on_gpu(Call& call, const Problem& problem) const {
-    const std::vector<LaunchPolicy> policies = fitting(call, problem);
-    if (policies.empty()) {
-      throw DeviceError(text(call.op(), ": no launch of ", name, " (", problem.describe(),
-                             ") fits ", call.hardware().name));
-    }
-    const LaunchPolicy& policy = select_among(call, name, problem, policies);
-    if (call.plans_only()) return;
-    reinterpret_cast<GpuFunction>(gpu[static_cast<int>(policy.tier)])(call, problem, policy);
   }
 };
 

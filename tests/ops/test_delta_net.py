@@ -6,6 +6,7 @@ from torch import bfloat16, float16, float32
 
 from harness import calls, check
 from harness.accuracy import ONE_ROUNDING
+from hotops import _control
 
 large = pytest.mark.large
 BATCHES = {
@@ -64,6 +65,23 @@ def test_decode_with_many_heads(target, tokens):
 @pytest.mark.parametrize("build", [calls.gated_delta_rule, calls.fused_delta_net])
 def test_long_prompts(target, dtype, build):
     check(target, build(dtype, [330, 1, 128], (1, 2), (128, 128), fresh=[0]))
+
+
+@large
+@pytest.mark.parametrize("weight_dtype", [None, float32], ids=["plain", "wide"])
+@pytest.mark.parametrize("half", [bfloat16, float16], ids=["bf16", "fp16"])
+def test_hoppers_scan_applies_the_gated_norm(target, half, weight_dtype):
+    if str(target) != "cuda-sm90":
+        pytest.skip("needs a Hopper GPU")
+    lengths, slots = [459, 70, 0, 3], calls.indices([1, -1, 2, 0])
+    call = calls.fused_delta_net(half, lengths, (1, 2), (128, 128), slots=slots, eps=0.01)
+    call["conv_state"].normal_(), call["state"].normal_()
+    call["qkv"][459:529] = call["z"][459:529] = torch.nan
+    call = call.replace(norm_weight=call["norm_weight"].to(weight_dtype or half))
+    with _control.trace() as launches:
+        call.to(target.device).run()
+    assert [x.kernel for x in launches] == ["conv", "delta_rule"]
+    assert (check(target, call)["result"][459:529] == 0).all()
 
 
 @pytest.mark.parametrize("length", [70, 140])

@@ -1,9 +1,11 @@
 // The scan of chunk.h with wgmma. Each consumer warpgroup carries 64 rows of the state. One more
 // warp feeds them through the copy engine, and three carry off the results, which consumers leave
-// in the place of the values.
+// in the place of the values. If the gated norm is part of that, a whole warpgroup does it instead.
 #include "gpu/hopper_mma.h"
 #include "gpu/hopper_tensor_map.h"
+#include "gpu/reduce.h"
 #include "ops/delta_net/chunk.h"
+#include "ops/norm/normalise.h"
 
 namespace hotops::gpu {
 namespace {
@@ -39,6 +41,10 @@ struct Storage {
   // Keys and queries are finished with early, so they have barriers of their own.
   Barrier keys_full[kStages], keys_free[kStages];
   Barrier rest_full[kStages], results_ready[kStages], rest_free[kStages];
+
+  // For the norm: each token's sum of squares, from the block with the head's other rows.
+  Barrier squares_full[kStages];
+  float squares[kStages][kTokens];
 };
 
 // One thread.
@@ -108,6 +114,79 @@ HOTOPS_DEVICE void write_results(Storage<T, Consumers>& shared, const DeltaRuleP
     }
     shared.rest_free[ring.stage].arrive();
     ring.advance();
+  }
+}
+
+// As write_results(), in a cluster of the two blocks that share a head. Neither can be more than a
+// chunk ahead, since each waits for the other's sums.
+template <class T>
+HOTOPS_DEVICE void write_normed_results(Storage<T, 1>& shared, const DeltaRuleProblem& p,
+                                        const Slab& slab, int writer) {
+  using P = Pack<T>;
+  constexpr int kRowPacks = kTileRowBytes / kPackBytes;
+  constexpr int kStep = kWarpgroupThreads / kRowPacks;
+  constexpr int kTurns = kTokens / kStep;
+  const int pack = writer % kRowPacks;
+  const int column = slab.first_row + pack * P::kLength;
+  const auto token_of = [&](int turn) { return writer / kRowPacks + turn * kStep; };
+  auto weight = P::load_either(p.norm.weight, column);
+#pragma unroll
+  for (int j = 0; j < P::kLength; ++j) weight[j] += p.norm.offset;
+
+  P next_gates[kTurns];
+  const auto load_gates = [&](int64_t first) {
+    const auto tokens = static_cast<int>(lesser(slab.end - first, kTokens));
+    const T* z = p.z.at<T>(first + token_of(0), slab.head) + column;
+#pragma unroll
+    for (int i = 0; i < kTurns; ++i, z += kStep * p.z.stride[0]) {
+      if (token_of(i) < tokens) next_gates[i] = P::stream(z);
+    }
+  };
+  load_gates(slab.begin);
+  Ring<kStages> ring;
+  for (int64_t first = slab.begin; first < slab.end; first += kTokens, ring.advance()) {
+    Barrier& squares_full = shared.squares_full[ring.stage];
+    float* const others = shared.squares[ring.stage];
+    if (writer == 0) squares_full.arrive_expecting(sizeof(shared.squares[0]));
+    P gates[kTurns], results[kTurns];
+#pragma unroll
+    for (int i = 0; i < kTurns; ++i) gates[i] = next_gates[i];
+    load_gates(first + kTokens);
+
+    const char* tile = shared.stages[ring.stage].values[0];
+    shared.results_ready[ring.stage].wait(ring.parity);
+    float squares[kTurns];
+#pragma unroll
+    for (int i = 0; i < kTurns; ++i) {
+      const int offset = swizzled_offset(token_of(i), pack);
+      results[i] = P::load(reinterpret_cast<const T*>(tile + offset));
+      squares[i] = lane_sum(dot(results[i].values(), results[i].values()), kRowPacks);
+    }
+    shared.rest_free[ring.stage].arrive();
+    float own = 0;
+#pragma unroll
+    for (int i = 0; i < kTurns; ++i) own = pack == i ? squares[i] : own;
+    if (pack < kTurns)
+      send_to_block(others + token_of(pack), own, squares_full, slab.first_row == 0 ? 1 : 0);
+
+    typename P::Values factors[kTurns];
+#pragma unroll
+    for (int i = 0; i < kTurns * P::kLength; ++i) {
+      const int turn = i / P::kLength, j = i % P::kLength;
+      factors[turn][j] = weight[j] * silu(gates[turn].values()[j]);
+    }
+    squares_full.wait(ring.parity);
+    const auto tokens = static_cast<int>(lesser(slab.end - first, kTokens));
+    T* out = p.out.at<T>(first + token_of(0), slab.head) + column;
+#pragma unroll
+    for (int i = 0; i < kTurns; ++i, out += kStep * p.out.stride[0]) {
+      const float total = squares[i] + others[token_of(i)];
+      const float scale = inverse_rms(total, 2 * kTileColumns, p.norm.eps);
+      auto y = results[i].values();
+#pragma unroll
+      for (int j = 0; j < P::kLength; ++j) y[j] = y[j] * scale * factors[i][j];
+      if (token_of(i) < tokens) __stwb(reinterpret_cast<uint4*>(out), P::round(y).bits);
+    }
   }
 }
 
@@ -268,8 +347,8 @@ HOTOPS_DEVICE void consume(Storage<T, Consumers>& shared, const DeltaRuleProblem
   slab.store<T>(p, slab.slot, my_row, state);
 }
 
-template <class T, int Consumers>
-__global__ void __launch_bounds__((Consumers + 1) * kWarpgroupThreads, 1)
+template <class T, int Consumers, bool Normed = false>
+__global__ void __launch_bounds__((Consumers + (Normed ? 2 : 1)) * kWarpgroupThreads, 1)
     scan(const __grid_constant__ DeltaRuleProblem p, const __grid_constant__ Maps maps,
          const ChunkTerms<T, kWidth>* terms) {
   constexpr int kRows = Consumers * kTileColumns;
@@ -281,8 +360,9 @@ __global__ void __launch_bounds__((Consumers + 1) * kWarpgroupThreads, 1)
       shared.keys_full[i].init(1);
       shared.rest_full[i].init(1);
       shared.keys_free[i].init(Consumers * kWarpsPerConsumer);
-      shared.rest_free[i].init(kWriters);
+      shared.rest_free[i].init(Normed ? kWarpgroupThreads : kWriters);
       shared.results_ready[i].init(Consumers * kWarpgroupThreads);
+      shared.squares_full[i].init(1);
     }
     publish_barriers();
     for (const CUtensorMap* map : {&maps.q, &maps.k, &maps.v}) prefetch_map(*map);
@@ -293,21 +373,27 @@ __global__ void __launch_bounds__((Consumers + 1) * kWarpgroupThreads, 1)
   }
   publish_shared_writes();
   block_barrier();
+  if constexpr (Normed) {
+    cluster_arrive_relaxed();
+    cluster_wait();
+  }
   await_previous_kernel();
 
   const Slab slab(p, kRows);
   if (slab.slot < 0) return slab.write_zeros<T>(p, kRows);
   if (slab.begin >= slab.end) return;
   if (const int warpgroup = warpgroup_index(); warpgroup == 0) {
-    if constexpr (Consumers > 1) shrink_registers<56>();
+    if constexpr (Consumers > 1 || Normed) shrink_registers<56>();
     if (group_index() > 0) {
-      write_results(shared, p, slab, thread_index() - kGroupLanes);
+      if constexpr (!Normed) write_results(shared, p, slab, thread_index() - kGroupLanes);
     } else if (elect_one()) {
       produce(shared, p, maps, slab, terms + slab.first_terms);
     }
-  } else {
-    if constexpr (Consumers > 1) grow_registers<224>();
+  } else if (!Normed || warpgroup == 1) {
+    if constexpr (Consumers > 1 || Normed) grow_registers<Normed ? 240 : 224>();
     consume(shared, p, slab, warpgroup - 1);
+  } else if constexpr (Normed) {
+    write_normed_results(shared, p, slab, thread_index() % kWarpgroupThreads);
   }
 }
 
@@ -321,11 +407,12 @@ void run(Call& call, const DeltaRuleProblem& p, const DeltaRulePolicy& policy) {
                   map(p.v, p.value_heads, p.value_size)};
   const void* terms = compute_chunk_terms(call, p);
   with_half_type(p.dtype, [&](auto element) {
-    with_constant<1, 2>(policy.rows / kTileColumns, [&](auto consumers) {
-      using T = decltype(element);
-      launch(call, scan<T, decltype(consumers)::value>, Slab::count(p, policy.rows), policy, p,
-             maps, static_cast<const ChunkTerms<T, kWidth>*>(terms));
-    });
+    using T = decltype(element);
+    auto* kernel = policy.takes_norm             ? scan<T, 1, true>
+                   : policy.rows == kTileColumns ? scan<T, 1>
+                                                 : scan<T, 2>;
+    launch_clusters(call, kernel, Slab::count(p, policy.rows), policy.takes_norm ? 2 : 1, policy, p,
+                    maps, static_cast<const ChunkTerms<T, kWidth>*>(terms));
   });
 }
 

@@ -33,6 +33,18 @@ template <class T, int Taps, int N>
 HOTOPS_DEVICE void load_parameters(Floats<N> (&window)[Taps], const void* data, DType dtype,
                                    int64_t first, int64_t channel_stride, int64_t tap_stride,
                                    int taps) {
+  // The usual layout has a pack's taps in whole packs.
+  if constexpr (N > 1 && Taps > 1) {
+    using P = Pack<T>;
+    const T* from = static_cast<const T*>(data) + first * Taps;
+    if (size_of(dtype) == sizeof(T) && taps == Taps && channel_stride == Taps && tap_stride == 1 &&
+        reinterpret_cast<uintptr_t>(from) % kPackBytes == 0) {
+#pragma unroll
+      for (int i = 0; i < Taps * N; ++i)
+        window[Taps - 1 - i % Taps][i / Taps] = P::load(from + i / N * N).values()[i % N];
+      return;
+    }
+  }
   const auto load = [&](auto* from) {
     load_window(window, from + first * channel_stride, channel_stride, tap_stride, 0, taps);
   };
@@ -73,6 +85,9 @@ __global__ void __launch_bounds__(ConvPolicy::kThreads, ConvPolicy::kResidentBlo
   constexpr int kBatch = 4;  // tokens that load while as many are computed
   const int64_t channel =
       (int64_t{blockIdx.x % blocks_per_tile} * thread_count() + thread_index()) * P::kLength;
+  if (channel < p.channels)
+    prefetch_line(static_cast<const char*>(p.weight.data) +
+                  channel * p.weight.stride[0] * size_of(p.weight.dtype));
   await_previous_kernel();
 
   const auto start = [&](int64_t s) { return p.sequences.start(s); };

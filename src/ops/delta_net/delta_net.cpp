@@ -272,12 +272,17 @@ void fused_delta_net(Context& context, const Tensor& out, const Tensor& qkv, con
   const Tensor v =
       convolved.slice(1, 2 * key_columns, heads * z.size(2)).split(1, heads, z.size(2));
   conv_kernel.run(call, conv_problem(convolved, qkv, convolution, true, batch));
-  delta_rule_kernel.run(call, rule_problem(out, q, k, v, raw, state, batch));
+  DeltaRuleProblem rule = rule_problem(out, q, k, v, raw, state, batch);
+  rule.offers_norm = in_whole_packs(z, norm.weight);
+  rule.z = z;
+  rule.norm = norm;
+  if (!call.on_gpu()) delta_rule_kernel.run(call, rule);
+  const bool is_normed = call.on_gpu() && delta_rule_kernel.run_on_gpu(call, rule).takes_norm;
   NormProblem gated_norm = norm_problem(out, out, norm, z);
   gated_norm.keeps_zero_rows = true;
   if (sequences.cu_seqlens) gated_norm.live_tokens = sequences.cu_seqlens.slice(0, batch.count, 1);
   gated_norm.token_rows = heads;
-  if (tokens > 0) norm_kernel.run(call, gated_norm);
+  if (tokens > 0 && !is_normed) norm_kernel.run(call, gated_norm);
   // A GPU's chain has taken the sequences with drafts for padding.
   if (call.on_gpu() && shape.has_drafts) run_step();
 }

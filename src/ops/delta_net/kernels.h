@@ -128,6 +128,8 @@ struct DeltaRuleProblem : DeltaRuleShape {
   Sequences sequences;
   float scale = 1;
   bool l2norm = true;
+  View<2> z;  // as `out`; this and `norm` are for a policy that takes the norm
+  NormFactor norm;
 };
 
 // The whole of fused_delta_net for one token a sequence, or for those with drafts. GPU only.

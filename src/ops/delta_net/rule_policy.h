@@ -7,7 +7,8 @@ namespace hotops {
 
 struct DeltaRuleShape : DeltaShape {
   int64_t sequence_count = 0;
-  bool aligned = false;  // q, k, v and out
+  bool aligned = false;      // q, k, v and out
+  bool offers_norm = false;  // a gated one that follows, whose tensors are aligned
 
   std::string describe() const {
     return DeltaShape::describe() + " " +
@@ -64,6 +65,7 @@ struct DeltaRulePolicy : Policy {
   int chunk = 0;  // tokens at a time
   int rows = 0;   // of a state, in a block
   int pack = 4;   // token by token: the neighbouring columns that a lane holds
+  bool takes_norm = false;
 
   std::string describe() const { return fields("chunk", chunk, "rows", rows); }
 };
@@ -97,24 +99,29 @@ inline std::vector<DeltaRulePolicy> candidates(const Hardware& hardware,
   std::vector<DeltaRulePolicy> by_chunk;
   const int width = Chunks::width(shape.key_size);
   if (width == HopperScan::kWidth && shape.tokens > 0 && shape.tokens <= HopperScan::kMaxTokens) {
-    const auto add = [&](int rows, int registers, const char* why) {
+    const auto add = [&](int rows, bool takes_norm, const char* why) {
       DeltaRulePolicy policy;
       policy.tier = GpuTier::sm90;
-      policy.threads = 2 * rows + 128;
-      policy.registers = registers;
+      policy.threads = 2 * rows + (takes_norm ? 256 : 128);
+      policy.registers = policy.threads > 256 ? 168 : 255;
       policy.shared_bytes = HopperScan::shared_bytes(rows);
       policy.why = why;
       policy.chunk = Chunks::kTokens;
       policy.rows = rows;
+      policy.takes_norm = takes_norm;
       by_chunk.push_back(policy);
     };
-    add(Chunks::kScanRows, /*registers=*/255,
+    if (shape.offers_norm && shape.value_size == 2 * Chunks::kScanRows) {
+      add(Chunks::kScanRows, /*takes_norm=*/true,
+          "chunks with wgmma; two SMs share a head, and apply its norm while they wait");
+    }
+    add(Chunks::kScanRows, /*takes_norm=*/false,
         "chunks with wgmma; few sequences, so a head is split among SMs");
-    add(2 * Chunks::kScanRows, /*registers=*/168,
+    add(2 * Chunks::kScanRows, /*takes_norm=*/false,
         "chunks with wgmma; two warpgroups share their keys");
     const int64_t slabs = ceil_div(shape.value_size, Chunks::kScanRows);
     if (slabs > 1 && shape.sequence_count * shape.value_heads * slabs > hardware.sms)
-      std::swap(by_chunk[0], by_chunk[1]);
+      std::rotate(by_chunk.begin(), by_chunk.end() - 1, by_chunk.end());
   }
   DeltaRulePolicy sm80;
   sm80.tier = GpuTier::sm80;
