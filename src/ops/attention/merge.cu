@@ -6,7 +6,7 @@ namespace hotops::gpu {
 namespace {
 
 constexpr int kThreads = 64;
-constexpr int kBatch = 4;  // pieces in flight a lane
+constexpr int kBatch = 5;  // pieces in flight a lane; 16 lanes then cover two KV heads on 132 SMs
 
 struct MergeGrid {
   Divisor row_blocks;

@@ -15,7 +15,11 @@ inline std::vector<RopePolicy> candidates(const Hardware& hardware, const RopeSh
   const int pack = pack_length(hardware, shape.dtype, shape.aligned);
   const int lanes = lesser(next_power_of_two(ceil_div(shape.width, 2 * pack)), kGroupLanes);
   std::vector<RopePolicy> policies;
-  for (const int threads : {128, RopePolicy::kMaxThreads, 64}) {
+  // On an H200, large blocks gained 2 us for 128 sequences of Llama-3.1-8B, and lost on prompts.
+  const int64_t sm_threads = shape.rows * lanes / hardware.sms;
+  const bool is_one_wave = sm_threads > 128 && sm_threads <= 3 * RopePolicy::kMaxThreads;
+  const int usual = is_one_wave ? RopePolicy::kMaxThreads : 128;
+  for (const int threads : {usual, is_one_wave ? 128 : RopePolicy::kMaxThreads, 64}) {
     RopePolicy policy;
     policy.threads = threads;
     policy.registers = 80;
