@@ -20,13 +20,15 @@ def read_mask(attention_mask: Any, sequences: int, columns: int) -> Tensor:
 
 def has_gaps(live: Tensor) -> bool:
     """Whether a sequence has padding between two of its tokens."""
+    if live.all():
+        return False
     runs = (live[:, 1:] > live[:, :-1]).sum(1) + live[:, 0]
     return bool(runs.max() > 1)
 
 
 def is_left_padded(live: Tensor) -> bool:
     """Whether all padding, if there is any, comes before its sequence's first token."""
-    return not has_gaps(live) and bool(live[:, -1].all())
+    return bool(live.all()) or (not has_gaps(live) and bool(live[:, -1].all()))
 
 
 def check_windows(decoder: Decoder, final_length: int) -> None:

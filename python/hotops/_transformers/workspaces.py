@@ -139,8 +139,9 @@ def _may_keep(reading: "Reading") -> bool:
     if reading.left or is_watched or torch._C._len_torch_dispatch_stack():
         return False
     # Any other stream captures its own graphs, and torch may free the BLAS memory that they use.
-    return reading.device.type != "cuda" or (
-        torch.cuda.current_stream() == torch.cuda.default_stream()
+    device = reading.device
+    return device.type != "cuda" or (
+        torch.cuda.current_stream(device) == torch.cuda.default_stream(device)
     )
 
 
@@ -166,7 +167,7 @@ def workspace_for(
             yield workspace, shelf.recorder_for(runs_alone) if keeps else None
         finally:
             if device.type == "cuda":
-                torch.cuda.current_stream().synchronize()
+                torch.cuda.current_stream(device).synchronize()
         if keeps:
             _idle_shelves[decoder] = shelf
 
