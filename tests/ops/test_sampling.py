@@ -78,7 +78,8 @@ def test_peaks_show_the_largest_logit_or_nan(target, dtype):
     logits = call["logits"]
     logits[0, 2002], logits[1, 700], logits[2], logits[3, 9] = nan, inf, -inf, 60
     peaks = check(target, call, nan_results=True)["peaks"]
-    assert peaks[0].isnan() and peaks[1:].tolist() == [inf, -inf, 60, logits[4].max()]
+    assert peaks[0].isnan()
+    assert peaks[1:].tolist() == [inf, -inf, 60, logits[4].max()]
 
 
 def test_tokens_go_to_out(target):

@@ -8,7 +8,11 @@ namespace {
 
 using Problem = FewTokenProblem<TokenDownShape>;
 constexpr int kRows = kTokenDownRows;
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
+constexpr int kMostThreads = ProductPolicy::kMaxThreads;  // A T4's SM has only 1,024.
+#else
 constexpr int kMostThreads = kTokenDownGroups * kGroupLanes;
+#endif
 
 template <class P, bool Biased>
 __global__ void __launch_bounds__(kMostThreads, 2)

@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(kSummaryThreads) summarise(SampleProblem p, Ch
   uint32_t nan = 0;
   for_each_in_chunk<P>(p, chunks, row, chunk, [&](float logit, int token) {
     its_token = logit > largest ? token : its_token;
-    largest = fmaxf(largest, logit);
+    largest = logit > largest ? logit : largest;
     nan |= logit != logit ? 1 : 0;
   });
   const uint64_t top = group_max(rank_of(largest, its_token));
