@@ -113,7 +113,8 @@ def test_shared_expert(target, dtype, options, tokens):
 @large
 @pytest.mark.parametrize("tokens", [1, 16, 200])
 @pytest.mark.parametrize(
-    ("hidden", "width", "experts", "topk"), [(2048, 128, 4, 2), (256, 1000, 4, 2), (64, 64, 256, 8)]
+    ("hidden", "width", "experts", "topk"),
+    [(2048, 128, 4, 2), (256, 1000, 4, 2), (64, 64, 256, 8), (64, 16, 64, 40)],
 )
 def test_wide_layers(target, tokens, hidden, width, experts, topk):
     check(

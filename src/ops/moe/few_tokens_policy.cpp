@@ -89,7 +89,7 @@ std::vector<ProductPolicy> candidates(const Hardware& hardware, const TokenDownS
     const int groups = round_up(ceil_div(slices, ceil_div(slices, most_groups)), 2);
     ProductPolicy policy;
     policy.threads = groups * kGroupLanes;
-    policy.registers = hardware.dependent_launch ? 56 : 64;
+    policy.registers = policy.threads > ProductPolicy::kMaxThreads ? 56 : 64;
     policy.shared_bytes = (groups + 1) * kTokenDownRows * 4;
     policy.why = "groups share a token's experts, and add up in a fixed order";
     policy.invariant = most_groups == 8;

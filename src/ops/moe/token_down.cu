@@ -9,13 +9,14 @@ namespace {
 using Problem = FewTokenProblem<TokenDownShape>;
 constexpr int kRows = kTokenDownRows;
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
-constexpr int kMostThreads = ProductPolicy::kMaxThreads;  // A T4's SM has only 1,024.
+constexpr int kLargeBlock = ProductPolicy::kMaxThreads;  // A T4's SM has only 1,024.
 #else
-constexpr int kMostThreads = kTokenDownGroups * kGroupLanes;
+constexpr int kLargeBlock = kTokenDownGroups * kGroupLanes;
 #endif
 
-template <class P, bool Biased>
-__global__ void __launch_bounds__(kMostThreads, 2)
+// A `Large` block has a group for every slice, and too few registers to loop.
+template <class P, bool Biased, bool Large>
+__global__ void __launch_bounds__(Large ? kLargeBlock : ProductPolicy::kMaxThreads, 2)
     token_down(Problem p, unsigned tiles, unsigned early_blocks) {
   using T = typename P::Element;
   const int64_t token = blockIdx.x / tiles;
@@ -29,12 +30,16 @@ __global__ void __launch_bounds__(kMostThreads, 2)
   const auto column_of = [&](int slice) {
     return (slice % expert_slices * kGroupLanes + lane_index()) * P::kLength;
   };
+  // A lane looks up one choice, or else each slice would wait for its own.
+  const int own_expert = published_expert(p, token, lesser(lane_index(), p.topk - 1));
   const auto expert_of = [&](int slice) {
-    if (slice >= slices) return -1;
-    return k_of(slice) < 0 ? p.experts : published_expert(p, token, k_of(slice));
+    const int k = k_of(slice);
+    if (k < 0) return p.experts;
+    return Large || k < kGroupLanes ? shuffle(own_expert, k) : published_expert(p, token, k);
   };
   // Returns whether the lane has any.
-  const auto for_each_row = [&](int slice, int expert, auto body) {
+  const auto for_each_row = [&](int slice, auto body) {
+    const int expert = expert_of(slice);
     if (expert < 0 || column_of(slice) >= p.width) return false;
     const T* first = p.down.row<T>(expert, first_row) + column_of(slice);
     const int64_t stride = p.down.row_stride(expert);
@@ -45,7 +50,6 @@ __global__ void __launch_bounds__(kMostThreads, 2)
     return true;
   };
 
-  int next_expert = expert_of(group_index());
   // The residual is older than the up kernel, and the weights leave it no register.
   const bool stores = thread_index() < rows;
   if (stores) {
@@ -54,17 +58,16 @@ __global__ void __launch_bounds__(kMostThreads, 2)
   }
   float sums[kRows] = {};
 #pragma unroll 1
-  for (int slice = group_index(); slice < slices; slice += group_count()) {
-    const int expert = next_expert;
-    next_expert = expert_of(slice + group_count());
+  for (int slice = group_index(); slice < slices; slice = Large ? slices : slice + group_count()) {
     P weights[kRows];
     const bool is_live =
-        for_each_row(slice, expert, [&](int r, const T* at) { weights[r] = P::stream(at); });
+        for_each_row(slice, [&](int r, const T* at) { weights[r] = P::stream(at); });
     // The first weights need not wait for the up kernel.
     if (slice == group_index()) {
-      if (blockIdx.x < early_blocks && lane_index() % 4 == 0) {
-        for_each_row(slice + group_count(), next_expert,
-                     [](int /*r*/, const T* at) { prefetch_line(at); });
+      if (!Large && blockIdx.x < early_blocks && slice + group_count() < slices) {
+        for_each_row(slice + group_count(), [](int /*r*/, const T* at) {
+          if (lane_index() % 4 == 0) prefetch_line(at);
+        });
       }
       await_previous_kernel();
     }
@@ -99,7 +102,10 @@ void run(Call& call, const Problem& problem, const ProductPolicy& policy) {
       hardware.dependent_launch ? hardware.sms * resident_blocks(policy, hardware) : 0;
   with_pack(problem.dtype, policy.pack, [&](auto pack) {
     using P = decltype(pack);
-    auto* kernel = problem.epilogue.down_bias ? token_down<P, true> : token_down<P, false>;
+    auto* kernel =
+        problem.epilogue.down_bias ? token_down<P, true, false> : token_down<P, false, false>;
+    if (policy.threads > ProductPolicy::kMaxThreads)
+      kernel = problem.epilogue.down_bias ? token_down<P, true, true> : token_down<P, false, true>;
     launch(call, kernel, problem.tokens * tiles, policy, problem, static_cast<unsigned>(tiles),
            early_blocks);
   });
