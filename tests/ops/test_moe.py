@@ -4,6 +4,7 @@ from torch import bfloat16, float32, inf, nan
 
 import hotops
 from harness import Call, calls, check
+from hotops import _control
 
 large = pytest.mark.large
 TOKENS = [1, 4, 5, 32, 33, 130, *(pytest.param(count, marks=large) for count in (512, 513, 1500))]
@@ -120,6 +121,19 @@ def test_wide_layers(target, tokens, hidden, width, experts, topk):
     check(
         target, calls.fused_moe(bfloat16, tokens, hidden, width, experts, topk, shared_width=width)
     )
+
+
+@pytest.mark.parametrize(
+    ("width", "topk", "biased"), [(512, 8, False), (40, 16, False), (264, 9, True)]
+)
+def test_a_group_of_lanes_for_each_slice_of_the_second_product(target, width, topk, biased):
+    shapes = dict(local=range(2, 19), shared_width=0 if biased else width, residual=True)
+    call = calls.fused_moe(bfloat16, 1, 72, width, 20, topk, **shapes)
+    call = call.replace(w2_bias=calls.normal(bfloat16, 17, 72)) if biased else call
+    with _control.trace("h200") as launches:
+        call.run()
+    assert "depth_groups=18" in launches[-1].policy
+    check(target, call)
 
 
 @pytest.mark.parametrize("tokens", PATHS)
