@@ -120,16 +120,14 @@ def test_the_logits_of_each_draft(tmp_path, monkeypatch, chunk, in_rounds):
         text = with_drafts(model, inputs["input_ids"], **options)[1:, 4:]
     assert steps[:3] == [1, 1, 1]
 
-    draft, per_round = drafting._draft_model(model), 3 if in_rounds else 4
+    draft = drafting._draft_model(model)
     for count in range(1, 4):
         tokens = text[:, 1 : 7 + count]
         states = plain.model(text[:, : 6 + count]).last_hidden_state
         for index in range(3):
             state = layers_states(draft, tokens, states)[:, -1:]
             logits = plain.lm_head(state)
-            tiny_models.assert_close(
-                drawn[1 + per_round * (count - 1) + index], (count + index, logits[0, 0])
-            )
+            tiny_models.assert_close(drawn[3 * (count - 1) + index], (count + index, logits[0, 0]))
             tokens, states = torch.cat([tokens, logits.argmax(2)], 1), torch.cat([states, state], 1)
 
 
