@@ -186,13 +186,9 @@ __global__ void __launch_bounds__(RopePolicy::kMaxThreads, 3)
   }
 }
 
-void run(Call& call, const RopeProblem& given, const RopePolicy& policy) {
-  const int64_t blocks = ceil_div(given.rows, policy.threads / policy.lanes);
-  // Later waves have nothing to wait for, so their heads should not queue behind their factors.
-  RopeProblem problem = given;
-  problem.settled &=
-      blocks <= int64_t{call.hardware().sms} * resident_blocks(policy, call.hardware());
+void run(Call& call, const RopeProblem& problem, const RopePolicy& policy) {
   with_pack(problem.dtype, policy.pack, [&](auto pack) {
+    const int64_t blocks = ceil_div(problem.rows, policy.threads / policy.lanes);
     using P = decltype(pack);
     launch(call, problem.slots ? rotate_heads<P, true> : rotate_heads<P, false>, blocks, policy,
            problem, __builtin_ctz(policy.lanes), Divisor(problem.heads()),
