@@ -119,10 +119,10 @@ struct Factors {
 };
 
 template <class P, bool Caches>
-__global__ void __launch_bounds__(RopePolicy::kMaxThreads, 3)
+__global__ void __launch_bounds__(RopePolicy::kMaxThreads, Caches ? 3 : 6)
     rotate_heads(RopeProblem p, int lane_bits, Divisor heads, bool starts_next_early) {
   using T = typename P::Element;
-  if (starts_next_early) let_next_kernel_start();
+  if (Caches && starts_next_early) let_next_kernel_start();
   const int lanes = 1 << lane_bits;
   const int step = lanes * P::kLength;
   const unsigned row = blockIdx.x * (blockDim.x >> lane_bits) + (threadIdx.x >> lane_bits);
@@ -131,13 +131,15 @@ __global__ void __launch_bounds__(RopePolicy::kMaxThreads, 3)
   const int width = row < p.rows ? static_cast<int>(p.width) : 0;
   Turn<P> turn(p, width, (thread_index() & (lanes - 1)) * P::kLength);
 
-  // Whichever of the head and its factors can be had first is asked for first.
-  if (!p.settled) await_previous_kernel();
-  const int64_t position = p.positions.integer(token);
+  // Whichever of the head and its factors can be had first is asked for first. Without a cache it
+  // is the head, which leaves registers for twice the blocks.
+  const bool factors_first = Caches && p.settled;
+  if (!factors_first) await_previous_kernel();
   const Head<T> head = find_head<T, Caches>(p, token, place.remainder);
-  if (!p.settled) turn.load(head.from);
+  if (!factors_first) turn.load(head.from);
+  const int64_t position = p.positions.integer(token);
   Factors<P> factors(p, head, position, turn);
-  if (p.settled) {
+  if (factors_first) {
     await_previous_kernel();
     turn.load(head.from);
   }
@@ -192,7 +194,7 @@ void run(Call& call, const RopeProblem& problem, const RopePolicy& policy) {
     using P = decltype(pack);
     launch(call, problem.slots ? rotate_heads<P, true> : rotate_heads<P, false>, blocks, policy,
            problem, __builtin_ctz(policy.lanes), Divisor(problem.heads()),
-           call.lets_next_start_early());
+           problem.slots && call.lets_next_start_early());
   });
 }
 
