@@ -20,7 +20,7 @@ def _only_on_hopper(target):
 def check_on(target, call, policy, kernel, **options):
     with _control.trace() as launches:
         call.to(target.device).run()
-    assert any(x.kernel == kernel and policy in x.policy for x in launches)
+    assert any(x.kernel == kernel and policy in " ".join(x.candidates) for x in launches)
     return check(target, call, **options)
 
 

@@ -251,7 +251,7 @@ void fused_delta_net(Context& context, const Tensor& out, const Tensor& qkv, con
                          sequences.slots, sequences.cu_seqlens, sequences.has_state, drafts.slots,
                          drafts.accepted, gates.a_log, gates.dt_bias, norm.weight});
     delta_step_kernel.run(
-        call, {{shape, batch.count, shape.has_drafts ? longest : 0, batch.draft_columns},
+        call, {{shape, batch.count, shape.has_drafts ? longest : 0, batch.draft_columns, settled},
                out,
                z,
                qkv,
@@ -261,8 +261,7 @@ void fused_delta_net(Context& context, const Tensor& out, const Tensor& qkv, con
                state,
                norm,
                batch,
-               default_scale(state),
-               settled});
+               default_scale(state)});
   };
   if (call.on_gpu() && select_method(call, "delta_net_method", shape) == DeltaNetMethod::step)
     return run_step();

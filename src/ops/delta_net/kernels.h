@@ -143,7 +143,6 @@ struct DeltaStepProblem : DeltaStepShape {
   NormFactor norm;
   Sequences sequences;
   float scale = 1;
-  bool settled = false;  // all but qkv, z and the gates' inputs may be read before the wait
 };
 
 extern Kernel<ConvProblem, ConvPolicy> conv_kernel;

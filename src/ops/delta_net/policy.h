@@ -88,6 +88,7 @@ struct DeltaStepShape : DeltaShape {
   int64_t sequence_count = 0;
   int longest = 0;  // tokens of a sequence with drafts; 0 if the call has none
   int draft_columns = 1;
+  bool settled = false;  // all but qkv, z and the gates' inputs may be read before the wait
 
   std::string describe() const {
     return DeltaShape::describe() + (longest > 0 ? " " + fields("longest", longest) : "");
@@ -184,6 +185,8 @@ inline std::vector<DeltaStepPolicy> candidates(const Hardware& hardware,
     if (clusters && shape.sequence_count * shape.value_heads <= hardware.sms) {
       add(/*cluster=*/shape.heads_per_key(), /*threads=*/512, /*early_rows=*/shape.value_size,
           /*hint_floats=*/0, "few sequences: one block per value head");
+      // Split heads lose where they cannot load their state early: 5.0 us against 2.7 on an H200.
+      if (!shape.settled && shape.longest == 0) std::swap(policies.front(), policies.back());
     }
     // With drafts, blocks of 512 would each have an SM to themselves.
     if (shape.longest > 0) {
