@@ -61,15 +61,26 @@ class Decoder(NamedTuple):
 
     def at_ends(self, hidden: Tensor, batch: Batch, pasts: Iterable[Past], ends: Tensor) -> Tensor:
         """Only the rows of the sequences' last tokens, which spares most of the last layer."""
+        return self.at_rows(hidden, batch, pasts, ends, are_ends=True)
+
+    def at_rows(
+        self,
+        hidden: Tensor,
+        batch: Batch,
+        pasts: Iterable[Past],
+        rows: Tensor,
+        are_ends: bool = False,
+    ) -> Tensor:
+        """Only these rows pass the last feed-forward block."""
         if len(batch.image_features) >= len(self.layers) or self.layer_embedding:
-            return self(hidden, batch, pasts)[ends]
+            return self(hidden, batch, pasts)[rows]
         (*others, (mixer, _)), pasts = self.layers, iter(pasts)
         hidden = self._replace(layers=others)(hidden, batch, islice(pasts, len(others)))
         (past,) = pasts
-        if isinstance(mixer, Attention) and isinstance(past, PagedCache):
-            hidden = mixer.at_ends(hidden, batch, past, ends)
+        if are_ends and isinstance(mixer, Attention) and isinstance(past, PagedCache):
+            hidden = mixer.at_ends(hidden, batch, past, rows)
         else:
-            hidden = mixer(hidden, batch, past)[ends]  # type: ignore[arg-type]
+            hidden = mixer(hidden, batch, past)[rows]  # type: ignore[arg-type]
         return self._end_layer(len(others), hidden)
 
     def _end_layer(self, index: int, hidden: Tensor, inputs: Tensor | None = None) -> Tensor:

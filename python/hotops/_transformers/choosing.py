@@ -104,7 +104,8 @@ class Chooser:
         Also returns how many of the draws follow right drafts, and writes each row's largest logit
         to `peaks`. It overwrites `logits`, and `keep` must follow.
         """
-        places = torch.arange(tokens.shape[1], device=tokens.device)
+        if self._ban_ends or self._penalties is not None:
+            places = torch.arange(tokens.shape[1], device=tokens.device)
         if self._ban_ends:
             is_banned = (counts[:, None] + places)[..., None] < self._ban_lengths
             bans = torch.where(is_banned, -math.inf, 0).to(logits.dtype)

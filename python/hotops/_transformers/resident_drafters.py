@@ -118,16 +118,20 @@ class ResidentPrediction(ResidentDrafter):
         return drafts
 
     def follow(self, tokens: Tensor, states: Tensor, kept: Tensor) -> None:
-        results = self._run(tokens, states.flatten(0, 1), range(tokens.shape[1])).view_as(states)
-        last = (kept - 1).clamp_(min=0)[:, None, None].expand(-1, 1, states.shape[2])
-        torch.where(kept[:, None] > 0, results.gather(1, last)[:, 0], self._state, out=self._state)
+        width = tokens.shape[1]
+        last = kept + self._stretch.numbers(range(-1, tokens.numel() - 1, width))
+        results = self._run(tokens, states.flatten(0, 1), range(width), last)
+        torch.where(kept[:, None] > 0, results, self._state, out=self._state)
         self._stretch.counters.add_(kept)
 
-    def _run(self, tokens: Tensor, states: Tensor, places: range) -> Tensor:
+    def _run(
+        self, tokens: Tensor, states: Tensor, places: range, rows: Tensor | None = None
+    ) -> Tensor:
         decoder = self._reading.decoder
         joined = states.new_empty(len(states), 2, states.shape[1])
         self._norms[0](self._reading.embed(tokens.flatten()), out=joined[:, 0])
         self._norms[1](states, out=joined[:, 1])
-        hidden = decoder(linear(joined.flatten(1), self._join), *self._stretch.ahead(places))
+        inputs = linear(joined.flatten(1), self._join), *self._stretch.ahead(places)
+        hidden = decoder(*inputs) if rows is None else decoder.at_rows(*inputs, rows)
         assert decoder.norm is not None
         return decoder.norm(hidden)

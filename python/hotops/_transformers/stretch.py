@@ -49,6 +49,7 @@ class Stretch:
         past.state_slots = recording.fixed("state slots", past.state_slots)
         self._pages = list(map(Pages, rest[0::2], blocks, rest[1::2]))
         self.pasts: list[LayerPast] = list(past.open(self._pages))
+        self._numbers: dict[range, Tensor] = {}
 
     def prepare(self, index: int) -> None:
         """Call before step `index`. No part of a graph."""
@@ -58,14 +59,21 @@ class Stretch:
             for name, rows in self._rope.tables(positions, sequences).items():
                 self._tables[name][index::span] = rows
 
+    def numbers(self, span: range) -> Tensor:
+        """On the device. A recording's first run makes them, so its graph need not."""
+        if span not in self._numbers:
+            self._numbers[span] = torch.arange(
+                span.start, span.stop, span.step, device=self.counters.device
+            )
+        return self._numbers[span]
+
     def ahead(self, tokens: range) -> tuple[Batch, list[LayerPast]]:
         """For a pass over these of each sequence's next tokens. It may be part of a graph."""
-        device, width = self.counters.device, len(tokens)
-        offsets = torch.arange(tokens.start, tokens.stop, device=device)
-        _, rope_rows, *rest = self.counters[..., None] + offsets
+        width = len(tokens)
+        _, rope_rows, *rest = self.counters[..., None] + self.numbers(tokens)
         batch = Batch(rope_rows.flatten(), self._tables)
         if width > 1:
-            starts = torch.arange(0, rope_rows.numel() + 1, width, device=device)
+            starts = self.numbers(range(0, rope_rows.numel() + 1, width))
             batch = batch._replace(cu_seqlens=starts, max_seqlen=width, uniform=True)
         moved = {
             id(pages): Pages(slots.flatten(), pages.block_tables, lengths[:, -1])
