@@ -20,6 +20,7 @@ struct AttentionPolicy : Policy {
   int piece_keys = 0;         // pieces are multiples of this; in decode, a power of two
   int stages = 0;             // tensor cores: of keys and values in shared memory
   int fewest_piece_keys = 0;  // tensor-core prefill: no context is cut finer than this
+  int cluster = 1;            // sm90 prefill: the blocks that a tile is spread over
 
   std::string describe() const {
     return fields("pack", pack, "rows", rows, "splits", splits, "piece_keys", piece_keys, "stages",

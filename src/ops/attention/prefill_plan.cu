@@ -49,31 +49,8 @@ HOTOPS_DEVICE Tile tile_at(const AnyAttention& p, const Cuts& cuts, int place) {
     const int middle = (sequence + end) / 2;
     (first_place(p, cuts, middle) <= place ? sequence : end) = middle;
   }
-  const int group = p.group();
-  const int length = key_count(p, sequence);
-  const int token = static_cast<int>(first_query(p, sequence));
-  const int queries = static_cast<int>(first_query(p, sequence + 1)) - token;
   const int64_t first_row = int64_t{place - first_place(p, cuts, sequence)} * cuts.rows;
-  if (first_row < 0 || first_row >= queries * group) return {};
-
-  const int row = static_cast<int>(first_row);
-  const int rows = lesser(queries * group - row, cuts.rows);
-  const int anchor = length - queries;
-  const KeyRange first = visible_keys(p, anchor + row / group, length);
-  const KeyRange last = visible_keys(p, anchor + (row + rows - 1) / group, length);
-  const int begin = first.begin / cuts.alignment * cuts.alignment;
-  return {
-      sequence,
-      token + row / group,
-      anchor + row / group,
-      row % group,
-      group,
-      ceil_div(1U << 31, group),
-      rows,
-      -1,
-      {begin, greater(last.end, begin + 1)},
-      {last.begin, first.end},
-      {visible_keys(p, anchor, length).begin, lesser(round_up(last.end, kKeyAlignment), length)}};
+  return tile_of(p, sequence, first_row, cuts.rows, cuts.alignment);
 }
 
 __global__ void __launch_bounds__(kPlanThreads) make_plan(AnyAttention p, Cuts cuts, Plan plan) {

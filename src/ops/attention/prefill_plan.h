@@ -24,6 +24,35 @@ struct alignas(16) Tile {
 
 constexpr int kKeyAlignment = 16;
 
+// The uncut tile from a sequence's row `first_row` on. It has no rows if there is no such row.
+HOTOPS_DEVICE Tile tile_of(const AnyAttention& p, int sequence, int64_t first_row, int most_rows,
+                           int alignment) {
+  const int group = p.group();
+  const int length = key_count(p, sequence);
+  const int token = static_cast<int>(first_query(p, sequence));
+  const int queries = static_cast<int>(first_query(p, sequence + 1)) - token;
+  if (first_row < 0 || first_row >= queries * group) return {};
+
+  const int row = static_cast<int>(first_row);
+  const int rows = lesser(queries * group - row, most_rows);
+  const int anchor = length - queries;
+  const KeyRange first = visible_keys(p, anchor + row / group, length);
+  const KeyRange last = visible_keys(p, anchor + (row + rows - 1) / group, length);
+  const int begin = first.begin / alignment * alignment;
+  return {
+      sequence,
+      token + row / group,
+      anchor + row / group,
+      row % group,
+      group,
+      ceil_div(1U << 31, group),
+      rows,
+      -1,
+      {begin, greater(last.end, begin + 1)},
+      {last.begin, first.end},
+      {visible_keys(p, anchor, length).begin, lesser(round_up(last.end, kKeyAlignment), length)}};
+}
+
 // A tile whose pieces have consecutive slots, from tile.slot on.
 struct SplitTile {
   Tile tile;
@@ -68,5 +97,8 @@ HOTOPS_DEVICE Row row_of(const Tile& tile, int kv_head, int row) {
 // These two go before and after the kernel that runs the tiles.
 Plan plan_tiles(Call& call, const AnyAttention& problem, const AttentionPolicy& policy);
 void merge_pieces(Call& call, const AnyAttention& problem, const Plan& plan);
+
+// Hopper's kernel for a policy with a cluster, which needs no plan.
+void run_spread(Call& call, const AnyAttention& problem, const AttentionPolicy& policy);
 
 }  // namespace hotops::gpu

@@ -1,5 +1,7 @@
 #include "ops/attention/prefill_policy.h"
 
+#include <algorithm>
+
 namespace hotops {
 namespace {
 
@@ -54,15 +56,36 @@ AttentionPolicy sm90_attention(const Hardware& hardware, const PrefillShape& sha
   return tiled(hardware, shape, launch, tile.rows(), tile.keys);
 }
 
+AttentionPolicy spread_attention(const PrefillShape& shape) {
+  const SpreadAttention tile{padded_head_size(shape.head_size)};
+  AttentionPolicy policy;
+  policy.tier = GpuTier::sm90;
+  policy.threads = tile.threads();
+  policy.registers = SpreadAttention::kRegisters;
+  policy.shared_bytes = tile.shared_bytes();
+  policy.why = "few rows: a cluster shares the keys by steps, and the values by columns";
+  policy.invariant = true;
+  policy.pack = kPackBytes / kElementBytes;
+  policy.rows = SpreadAttention::kRows;
+  policy.piece_keys = tile.keys();
+  policy.cluster = tile.cluster();
+  return policy;
+}
+
 // A row's sums follow the kernel and its steps, so only the first policy that has room will do.
 // It takes a context whole, in steps that begin at multiples of their length.
-void make_first_invariant(std::vector<AttentionPolicy>& policies, const Hardware& hardware) {
-  for (AttentionPolicy& policy : policies) {
-    if (!has_room_for(policy, hardware)) continue;
-    policy.invariant = true;
-    policy.splits = 1;
-    return;
-  }
+void make_first_invariant(std::vector<AttentionPolicy>& policies, const Hardware& hardware,
+                          const PrefillShape& shape) {
+  const auto first = std::find_if(policies.begin(), policies.end(),
+                                  [&](const Policy& x) { return has_room_for(x, hardware); });
+  if (first == policies.end()) return;
+  first->invariant = true;
+  first->splits = 1;
+  // Hopper's sums can also be spread, which pays while most SMs would have no tile.
+  const int64_t tiles = shape.sequences * SpreadAttention::sequence_tiles(shape) * shape.kv_heads;
+  const AttentionPolicy spread = spread_attention(shape);
+  if (first->tier == GpuTier::sm90 && tiles <= hardware.sms)
+    policies.insert(tiles * spread.cluster <= 2 * hardware.sms ? first : first + 1, spread);
 }
 
 }  // namespace
@@ -86,7 +109,7 @@ std::vector<AttentionPolicy> candidates(const Hardware& hardware, const PrefillS
     if (columns == 256) add(64, Sm80Attention::kFewKeys);
   }
   policies.push_back(portable_attention(hardware, shape));
-  if (hardware.batch_invariant) make_first_invariant(policies, hardware);
+  if (hardware.batch_invariant) make_first_invariant(policies, hardware, shape);
   return policies;
 }
 

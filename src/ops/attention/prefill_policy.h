@@ -46,4 +46,26 @@ struct Sm90Attention {
   }
 };
 
+// Hopper's steps for a tile of one warp's rows, which the blocks of a cluster share.
+struct SpreadAttention {
+  static constexpr int kRows = 16;
+  static constexpr int kBlockColumns = 32;  // of the values
+  static constexpr int kWarpKeys = 16;
+  static constexpr int kRegisters = 128;
+
+  int columns;
+
+  constexpr int keys() const { return Sm90Attention::of(columns).keys; }
+  constexpr int cluster() const { return columns / kBlockColumns; }
+  constexpr int threads() const { return (1 + keys() / kWarpKeys + cluster()) * kGroupLanes; }
+  constexpr int shared_bytes() const {
+    const int softmax_bytes = 2 * kRows * keys() * 4 + cluster() * (kRows * keys() * 2 + 512);
+    return (kRows + 3 * keys()) * columns * 2 + softmax_bytes;
+  }
+
+  static int64_t sequence_tiles(const AttentionShape& shape) {
+    return ceil_div(int64_t{shape.max_queries} * shape.group(), kRows);
+  }
+};
+
 }  // namespace hotops

@@ -110,12 +110,17 @@ class RunningSoftmax {
   template <int Blocks>
   HOTOPS_DEVICE void weigh(const AnyAttention& p, const LaneRows& rows, int key, bool masked,
                            float (&x)[Blocks][4]) {
-    // A plain score is a positive multiple of its product, so the scale can wait for exp2's
-    // argument.
-    const bool plain = p.scale > 0 && p.softcap == 0 && !p.alibi_slopes;
-    const float factor = plain ? p.scale * kLog2E : kLog2E;
+    follow(find_peaks(p, rows, key, masked, x));
+    add(exponentiate(p, x));
+  }
+
+  // The four parts of weigh(), for warps that share the steps. This one scores and masks, and
+  // returns the highest of the lane's own scores in each row.
+  template <int Blocks>
+  HOTOPS_DEVICE static Floats<2> find_peaks(const AnyAttention& p, const LaneRows& rows, int key,
+                                            bool masked, float (&x)[Blocks][4]) {
     const int lane_key = key + lane_index() % 4 * 2;
-    if (__builtin_expect(!plain, 0)) score(p, rows, lane_key, x);
+    if (__builtin_expect(!is_plain(p), 0)) score(p, rows, lane_key, x);
     if (masked) mask(p, rows, lane_key, x);
 
     float peaks[4] = {x[0][0], x[0][1], x[0][2], x[0][3]};
@@ -124,15 +129,41 @@ class RunningSoftmax {
 #pragma unroll
       for (int i = 0; i < 4; ++i) peaks[i] = fmaxf(peaks[i], x[block][i]);
     }
-    follow({{fmaxf(peaks[0], peaks[1]) * factor, fmaxf(peaks[2], peaks[3]) * factor}});
+    return {{fmaxf(peaks[0], peaks[1]) * factor(p), fmaxf(peaks[2], peaks[3]) * factor(p)}};
+  }
+
+  // Only a rise is worth an exchange.
+  HOTOPS_DEVICE void follow(Floats<2> peaks) {
+    shrunk_ = warp_any(peaks[0] > mass_[0].max + kSlack || peaks[1] > mass_[1].max + kSlack);
+    if (!shrunk_) return;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float max = lane_max(peaks[half], 4);
+      const bool outgrown = max > mass_[half].max + kSlack;
+      shrink_[half] = outgrown ? fast_exp2(mass_[half].max - max) : 1;
+      if (outgrown) mass_[half].max = max;
+    }
+  }
+
+  // Returns the sum of the lane's weights in each row.
+  template <int Blocks>
+  HOTOPS_DEVICE Floats<2> exponentiate(const AnyAttention& p, float (&x)[Blocks][4]) const {
+    Floats<2> sums;
 #pragma unroll
     for (int block = 0; block < Blocks; ++block) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        x[block][i] = fast_exp2(x[block][i] * factor - finite_or_zero(mass_[i / 2].max));
-        mass_[i / 2].sum += x[block][i];
+        x[block][i] = fast_exp2(fmaf(x[block][i], factor(p), -finite_or_zero(mass_[i / 2].max)));
+        sums[i / 2] = block == 0 && i % 2 == 0 ? x[0][i] : sums[i / 2] + x[block][i];
       }
     }
+    return sums;
+  }
+
+  HOTOPS_DEVICE void add(Floats<2> sums) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      mass_[half].sum = fmaf(mass_[half].sum, shrink(half), sums[half]);
   }
 
   // Brings the sum of the earlier keys' values to the scale of the newest weights.
@@ -157,18 +188,12 @@ class RunningSoftmax {
   // Scores may pass `max` by this much before it follows, so most steps rescale nothing.
   static constexpr float kSlack = 3;
 
-  // Takes the highest of the lane's own scores in each row. Only a rise is worth an exchange.
-  HOTOPS_DEVICE void follow(Floats<2> peaks) {
-    shrunk_ = warp_any(peaks[0] > mass_[0].max + kSlack || peaks[1] > mass_[1].max + kSlack);
-    if (!shrunk_) return;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float max = lane_max(peaks[half], 4);
-      Mass& mass = mass_[half];
-      const bool outgrown = max > mass.max + kSlack;
-      shrink_[half] = outgrown ? fast_exp2(mass.max - max) : 1;
-      mass = {outgrown ? max : mass.max, mass.sum * shrink_[half]};
-    }
+  // A plain score is a positive multiple of its product, so the scale can wait for exp2's argument.
+  HOTOPS_DEVICE static bool is_plain(const AnyAttention& p) {
+    return p.scale > 0 && p.softcap == 0 && !p.alibi_slopes;
+  }
+  HOTOPS_DEVICE static float factor(const AnyAttention& p) {
+    return is_plain(p) ? p.scale * kLog2E : kLog2E;
   }
 
   template <int Blocks>
@@ -267,11 +292,11 @@ HOTOPS_DEVICE void store_piece(const AnyAttention& p, const Plan& plan, const La
 // The four lanes of a row trade words, so that each reads the gate and writes in whole packs.
 template <class T, bool Gated, int Blocks>
 HOTOPS_DEVICE void store_row(const AnyAttention& p, const LaneRows& rows, int half, float factor,
-                             const float (&weighted)[Blocks][4]) {
+                             const float (&weighted)[Blocks][4], int first_column) {
   constexpr int kPacks = Blocks / 4;
   constexpr int kStride = 4 * kPackColumns;
   const Row row = row_of(rows.tile, rows.kv_head, rows.index(half));
-  const int first = lane_index() % 4 * kPackColumns;
+  const int first = first_column + lane_index() % 4 * kPackColumns;
   const int columns = rows.index(half) < rows.tile.rows ? p.head_size - first : 0;
   Pack<T> gates[kPacks];
   if constexpr (Gated) {
@@ -305,14 +330,8 @@ HOTOPS_DEVICE void store_row(const AnyAttention& p, const LaneRows& rows, int ha
 
 // Each option is tested once for both rows, which leaves short prompts a run of straight code.
 template <class T, int Blocks>
-HOTOPS_DEVICE void finish_rows(const AnyAttention& p, const Plan& plan, const LaneRows& rows,
-                               const RunningSoftmax& softmax, const float (&weighted)[Blocks][4]) {
-  const Mass masses[2] = {softmax.total(0), softmax.total(1)};
-  if (__builtin_expect(shuffle(rows.tile.slot, 0) >= 0, 0)) {
-    store_piece(p, plan, rows, 0, masses[0], weighted);
-    store_piece(p, plan, rows, 1, masses[1], weighted);
-    return;
-  }
+HOTOPS_DEVICE void store_rows(const AnyAttention& p, const LaneRows& rows, const Mass (&masses)[2],
+                              const float (&weighted)[Blocks][4], int first_column = 0) {
   const auto inverse = [&](float sum) { return sum == 0 ? 0 : fast_inverse(sum) * p.value_scale; };
   float factors[2] = {inverse(masses[0].sum), inverse(masses[1].sum)};
   if (__builtin_expect(p.sinks || p.lse, 0)) {
@@ -322,16 +341,29 @@ HOTOPS_DEVICE void finish_rows(const AnyAttention& p, const Plan& plan, const La
       const Row row = row_of(rows.tile, rows.kv_head, rows.index(half));
       const RowEnd end = end_row(p, row.head, masses[half]);
       if (p.sinks) factors[half] = end.factor;
-      if (p.lse && lane_index() % 4 == 0) *p.lse.at<float>(row.head, row.token) = end.lse;
+      if (p.lse && first_column + lane_index() % 4 == 0)
+        *p.lse.at<float>(row.head, row.token) = end.lse;
     }
   }
   if (__builtin_expect(!p.gate, 1)) {
-    store_row<T, false>(p, rows, 0, factors[0], weighted);
-    store_row<T, false>(p, rows, 1, factors[1], weighted);
+    store_row<T, false>(p, rows, 0, factors[0], weighted, first_column);
+    store_row<T, false>(p, rows, 1, factors[1], weighted, first_column);
   } else {
-    store_row<T, true>(p, rows, 0, factors[0], weighted);
-    store_row<T, true>(p, rows, 1, factors[1], weighted);
+    store_row<T, true>(p, rows, 0, factors[0], weighted, first_column);
+    store_row<T, true>(p, rows, 1, factors[1], weighted, first_column);
   }
+}
+
+template <class T, int Blocks>
+HOTOPS_DEVICE void finish_rows(const AnyAttention& p, const Plan& plan, const LaneRows& rows,
+                               const RunningSoftmax& softmax, const float (&weighted)[Blocks][4]) {
+  const Mass masses[2] = {softmax.total(0), softmax.total(1)};
+  if (__builtin_expect(shuffle(rows.tile.slot, 0) >= 0, 0)) {
+    store_piece(p, plan, rows, 0, masses[0], weighted);
+    store_piece(p, plan, rows, 1, masses[1], weighted);
+    return;
+  }
+  store_rows<T>(p, rows, masses, weighted);
 }
 
 }  // namespace hotops::gpu

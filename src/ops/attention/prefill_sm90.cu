@@ -409,6 +409,7 @@ CacheMaps maps_of(const Call& call, const AnyAttention& p, const View<3>& cache)
 
 void run(Call& call, const PrefillProblem& prefill, const AttentionPolicy& policy) {
   const AnyAttention problem = any_attention(prefill);
+  if (policy.cluster > 1) return run_spread(call, problem, policy);
   const CacheMaps key_maps = maps_of(call, problem, problem.key_cache);
   const CacheMaps value_maps = maps_of(call, problem, problem.value_cache);
   const Plan plan = plan_tiles(call, problem, policy);
