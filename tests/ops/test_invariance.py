@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from torch import bfloat16, float32
+from torch import bfloat16, float16, float32
 
 from harness import calls, check
+from harness.accuracy import same
 from harness.checks import other_policies
 from harness.quantised import with_packed_weights
 from hotops import _control
@@ -71,6 +72,8 @@ def test_linear(target, dtype, packed):
         (4096, [2048], dict(extras=["biases", "residual"])),
         (512, [8192, 4096, 32], dict(extras=["biases", "norm_weight", "residual"])),
         (1024, [512, 512], dict(extras=["norm_weight"], activation="silu")),
+        (2048, [256, 1], dict(extras=["norm_weight"])),
+        (3584, [12000, 12000], dict(extras=["norm_weight", "biases"], activation="gelu")),
     ],
 )
 def test_linear_at_every_height(target, packed, inner, widths, options):
@@ -140,6 +143,27 @@ def test_attention(target, dtype, window_left, length, new, heads, head_size):
             del chunk.arguments["cu_seqlens_q"], chunk.arguments["max_seqlen_q"]
         for how, outcome in every_outcome(target, chunk):
             assert torch.equal(outcome["result"].cpu(), whole[first:end]), (first, end, how)
+
+
+@large
+@pytest.mark.parametrize("dtype", [bfloat16, float16], ids=["bf16", "fp16"])
+@pytest.mark.parametrize(
+    ("heads", "head_size", "options"),
+    [
+        ((16, 2), 256, dict(extras=["gate"])),
+        ((6, 2), 72, dict(extras=["sinks", "alibi_slopes"], block_size=7)),
+        ((2, 2), 40, dict(softcap=20.0, window_left=300, return_lse=True)),
+    ],
+)
+def test_a_cluster_gives_a_few_rows_the_bits_of_a_tile(target, dtype, heads, head_size, options):
+    if str(target) != "cuda-sm90":
+        pytest.skip("needs a Hopper GPU")
+    call = calls.attention(dtype, [2100, 1, 30, 641], [4, 1, 0, 2], heads, head_size, **options)
+    check(target, call)
+    (how, spread), *others = every_outcome(target, call)
+    assert "rows=16 " in how[-1][1] and others
+    for how, outcome in others:
+        assert all(same(outcome[name], x).all() for name, x in spread.items()), how
 
 
 @dtypes

@@ -111,6 +111,39 @@ def test_formats_on_hopper(target, half, name):
     check(target, call, every_policy=name in ("q5_0", "fp8"))
 
 
+def check_by_splits(target, call, **options):
+    require_hopper(target)
+    with _control.trace() as launches:
+        call.to(target.device).run()
+    policy = next(x for x in launches[-1].candidates if "splits=" in x)
+    with _control.forced({"packed_product": policy}):
+        check(target, call, **options)
+
+
+@large
+@pytest.mark.parametrize("name", STREAMED)
+def test_formats_by_splits(target, half, name):
+    call = with_packed_weights(calls.linear(half, 40, 4608, 200, biased=True), (name, False))
+    check_by_splits(target, call, every_policy=name in ("q5_0", "awq", "nvfp4"))
+
+
+@large
+@pytest.mark.parametrize("rows", [12, 29, 64, 90, 128])
+@pytest.mark.parametrize(
+    ("way", "depth", "columns", "options"),
+    [
+        (FP8, 1024, [8192, 48, 4001], dict(extras=["biases", "residual"])),
+        (AWQ, 64, [5], dict(extras=["norm_weight"])),
+        (AWQ, 1152, [1936, 1936], dict(extras=["biases"], activation="gelu")),
+        (NVFP4, 576, [30016], dict(activation="silu")),
+    ],
+    ids=["stacked", "tiny", "gated", "halves"],
+)
+def test_stacked_weights_by_splits(target, rows, way, depth, columns, options):
+    call = with_packed_weights(calls.fused_linear(bfloat16, rows, depth, columns, **options), way)
+    check_by_splits(target, call, every_policy=rows == 29)
+
+
 def exact_in_e4m3(x):
     """Rows that lose nothing when they are rounded, each with a scale of its own."""
     codes = (100 * x.float()).clamp(-448, 448).to(torch.float8_e4m3fn).float()

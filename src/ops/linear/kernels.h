@@ -49,6 +49,11 @@ struct LinearProblem : LinearShape {
   NormFactor norm;                           // if `normed`; the normalised x is rounded
   View<1> norm_out;                          // optional, and only if `normed`
   bool settled = false;                      // all weights may be read before the wait
+
+  int64_t rows_of_part(int i) const {
+    return (i + 1 < parts ? weights.parts[i + 1].first_row : weight_rows) -
+           weights.parts[i].first_row;
+  }
 };
 
 // On the CPU it takes any number of rows, and is never `normed`.

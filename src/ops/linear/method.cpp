@@ -33,7 +33,9 @@ bool has_matrix_unit() {
 
 std::vector<Method<LinearMethod>> candidates(const Hardware& hardware,
                                              const LinearMethodShape& shape) {
-  if (hardware.batch_invariant) return {kKernel};
+  const bool ring_takes_norm = shape.normed && ring_policy(hardware, shape);
+  if (hardware.batch_invariant && !ring_takes_norm) return {kKernel};
+  if (ring_takes_norm) return {kFusedNorm, kKernel};
   const bool tensor_cores = has_tensor_cores(hardware, shape.dtype, shape.aligned);
   const int most_fused_rows = tensor_cores ? 1 : kScalarTokens;
   const int most_streamed_rows = tensor_cores ? 64 : 8;
@@ -49,7 +51,6 @@ std::vector<Method<LinearMethod>> candidates(const Hardware& hardware,
   if (shape.has_blas && shape.rows > 2 * most_kernel_rows) return {kBlas};
   if (shape.has_blas && shape.rows > most_kernel_rows) return {kBlas, kKernel};
   if (shape.has_blas && shape.rows > most_streamed_rows / 2) return {kKernel, kBlas};
-  if (shape.normed && ring_policy(hardware, shape)) return {kFusedNorm, kKernel};
   if (can_fuse_norm && shape.rows <= most_fused_rows) return {kFusedNorm, kKernel};
   if (can_fuse_norm && shape.rows <= 2 * most_fused_rows) return {kKernel, kFusedNorm};
   return {kKernel};

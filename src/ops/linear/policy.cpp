@@ -105,7 +105,7 @@ void add_tensor_core(std::vector<ProductPolicy>& policies, const Hardware& hardw
   std::vector<std::pair<int64_t, int>> loads;
   for (int index = 0; index < kStreamTileCount; ++index) {
     const StreamShape& tile = kStreamTiles[index];
-    if (only_groups > 0 && tile.depth_groups != only_groups) continue;
+    if (only_groups > 0 ? tile.depth_groups != only_groups : index == kUnsplitEightTile) continue;
     // A block that is alone on its SM leaves it idle until the next has begun.
     const bool gaps = blocks_per_sm(tile) > 1 &&
                       resident_blocks(stream_policy(index, 3, shape.depth, ""), hardware) == 1;
@@ -134,7 +134,10 @@ void add_tensor_core(std::vector<ProductPolicy>& policies, const Hardware& hardw
 // Along an unsplit depth, mma.sync and wgmma give the same bits.
 std::vector<ProductPolicy> invariant_on_tensor_cores(const Hardware& hardware,
                                                      const LinearShape& shape) {
+  const std::optional<ProductPolicy> ring = ring_policy(hardware, shape);
+  if (shape.normed && ring) return {*ring};
   std::vector<ProductPolicy> policies = sm90_policies(hardware, shape);
+  if (ring) policies.insert(policies.begin(), *ring);
   if (policies.empty()) {
     const bool has_room = hardware.shared_bytes_per_block >= 96 << 10;
     add_tensor_core(policies, hardware, shape, has_room && !shape.unsplit ? 4 : 1);
@@ -184,8 +187,10 @@ ProductPolicy stream_policy(int tile, int stages, int64_t depth, const char* why
 }
 
 std::vector<ProductPolicy> candidates(const Hardware& hardware, const LinearShape& shape) {
-  const bool tensor_cores = has_tensor_cores(hardware, shape.dtype, shape.aligned) && !shape.normed;
-  if (tensor_cores && hardware.batch_invariant) return invariant_on_tensor_cores(hardware, shape);
+  const bool suits_tensor_cores = has_tensor_cores(hardware, shape.dtype, shape.aligned);
+  if (suits_tensor_cores && hardware.batch_invariant)
+    return invariant_on_tensor_cores(hardware, shape);
+  const bool tensor_cores = suits_tensor_cores && !shape.normed;
   std::vector<ProductPolicy> policies;
   if (tensor_cores && shape.rows > 1) add_tensor_core(policies, hardware, shape);
   // On an H200, the smallest results took about 1 us less without Hopper's pipeline.

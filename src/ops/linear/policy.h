@@ -57,7 +57,7 @@ struct ProductPolicy : Policy {
   int stages = 0;
   int prefetch_kib = 0;  // of weights, asked into L2 while the kernel before still runs
   int tile_rows = 0;     // sm90: weight rows of a block
-  int splits = 1;        // sm90: blocks of a cluster that split the depth between them
+  int splits = 1;        // sm90: parts of the depth, each for a block of a cluster or a ring's warp
 
   bool float_tiles = false;  // portable
   bool by_columns = false;   // portable: the kernel for one row, in which a block spans the depth

@@ -1,6 +1,21 @@
 #include "ops/linear/ring_policy.h"
 
+#include "ops/linear/sm90_policy.h"
+#include "ops/norm/policy.h"
+
 namespace hotops {
+namespace {
+
+// A split must be whole stages, and its team needs a thread for each result. The norm's kernel must
+// give each pack a thread.
+bool can_keep_the_order(const Hardware& hardware, const LinearShape& shape, int splits) {
+  const int threads = lesser(NormPolicy::kMaxThreads, hardware.threads_per_block);
+  return RingLayout::has_whole_stages(shape.depth, splits) &&
+         shape.rows * RingLayout::kPairs <= splits * kGroupLanes &&
+         (!shape.normed || shape.depth <= threads * pack_length(hardware, shape.dtype, true));
+}
+
+}  // namespace
 
 std::optional<ProductPolicy> ring_policy(const Hardware& hardware, const LinearShape& shape) {
   using Layout = RingLayout;
@@ -17,9 +32,15 @@ std::optional<ProductPolicy> ring_policy(const Hardware& hardware, const LinearS
   if (room <= Layout::kStagesInFlight) return {};
 
   ProductPolicy policy;
+  if (hardware.batch_invariant) {
+    if (!suits_sm90(hardware, shape)) return {};
+    policy.invariant = true;
+    policy.splits = invariant_splits(hardware, shape);
+    if (!can_keep_the_order(hardware, shape, policy.splits)) return {};
+  }
   policy.tier = GpuTier::sm90;
   policy.threads = Layout::kThreads;
-  policy.registers = Layout::kRegisters;
+  policy.registers = Layout::registers(policy.invariant);
   policy.why = "each SM streams its share of the weights through one ring";
   policy.ring = true;
   policy.tokens = Layout::kMostTokens;

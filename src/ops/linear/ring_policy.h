@@ -20,8 +20,12 @@ struct RingLayout {
   // On an H200, two left the memory waiting, and more than four delayed other kernels' loads.
   static constexpr int kStagesInFlight = 3;
   static constexpr int kThreads = (kMultipliers + kLoaders) * kGroupLanes;
-  static constexpr int kRegisters = 64;
   static constexpr int kHeaderBytes = 256;
+
+  static constexpr int registers(bool invariant) { return invariant ? 96 : 64; }
+  static constexpr bool has_whole_stages(int64_t depth, int splits) {
+    return kMultipliers % splits == 0 && depth % (splits * kColumns) == 0;
+  }
 
   // Of the staged rows of x, which the norm's weight follows. Padding spreads them over the banks.
   int64_t pitch;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ops/linear/ring_policy.h"
+
 namespace hotops {
 namespace {
 
@@ -23,23 +25,26 @@ int usable_sms(const Hardware& hardware, int cluster) {
 }
 
 // The lowest tile that takes no more waves of blocks than the highest.
-int even_tile_rows(const Hardware& hardware, const LinearShape& shape, int tokens, int splits) {
-  const int most_rows = Tile::most_warpgroups(tokens) * Tile::kWarpgroupRows;
+int even_tile_rows(const Hardware& hardware, const SplitShape& shape, int tokens, int splits) {
+  const int most_rows = Tile::most_warpgroups(tokens, shape.is_packed()) * Tile::kWarpgroupRows;
   const int64_t room =
       round_up(most_blocks(shape, most_rows, tokens, splits), usable_sms(hardware, splits));
   const int64_t tiles = room / (ceil_div(shape.rows, tokens) * splits) - spare_tiles(shape);
-  return static_cast<int>(
-      greater(round_up(ceil_div(shape.weight_rows, tiles), shape.gated ? 16 : 8), 16));
+  const int granule = (shape.gated ? 2 : 1) * (shape.is_packed() ? 16 : 8);
+  return static_cast<int>(greater(round_up(ceil_div(shape.weight_rows, tiles), granule), 16));
 }
 
-ProductPolicy tile_policy(const Hardware& hardware, const LinearShape& shape, int tokens,
+ProductPolicy tile_policy(const Hardware& hardware, const SplitShape& shape, int tokens,
                           int splits) {
   const int tile_rows = even_tile_rows(hardware, shape, tokens, splits);
   const int warpgroups = ceil_div(tile_rows, Tile::kWarpgroupRows);
-  const int stage_bytes = (tile_rows + tokens) * kLineBytes;
-  // The last warpgroup reads 64 rows, however few of them are weights.
-  const int overhang = greater(warpgroups * Tile::kWarpgroupRows * kLineBytes - stage_bytes, 0);
-  // Only the invariant policies take so few rows. They leave room for the next kernel to begin.
+  const int box_pitch = Tile::box_pitch(Tile::box_rows(tile_rows, shape.gated), shape.bits);
+  const int stage_bytes = (shape.gated ? 2 : 1) * box_pitch + tokens * kLineBytes;
+  // The last warpgroup reads 64 rows, however few of them are plain weights.
+  const int overhang =
+      shape.is_packed() ? 4 * warpgroups * Tile::kWarpTableBytes
+                        : greater(warpgroups * Tile::kWarpgroupRows * kLineBytes - stage_bytes, 0);
+  // So few rows leave room for the next kernel to begin.
   const int most_bytes =
       hardware.shared_bytes_per_block / (shape.rows <= kTileTokens[0] && tile_rows <= 128 ? 2 : 1);
   const int room = most_bytes - Tile::kBarrierBytes - overhang;
@@ -47,7 +52,7 @@ ProductPolicy tile_policy(const Hardware& hardware, const LinearShape& shape, in
   ProductPolicy policy;
   policy.tier = GpuTier::sm90;
   policy.threads = Tile::threads(greater(warpgroups, 2));
-  policy.registers = Tile::registers(tokens);
+  policy.registers = Tile::registers(Tile::most_warpgroups(tokens, shape.is_packed()));
   policy.why = "the tile and the split of the depth with which the busiest SM ends first";
   policy.tokens = tokens;
   policy.tile_rows = tile_rows;
@@ -60,33 +65,43 @@ ProductPolicy tile_policy(const Hardware& hardware, const LinearShape& shape, in
   return policy;
 }
 
-// In clock cycles. The constants are fitted to 42 products in three models' steps on an H200.
-int64_t duration(const Hardware& hardware, const LinearShape& shape, const ProductPolicy& policy) {
+// In clock cycles. The constants are fitted to 42 products in three models' steps on an H200, and
+// to 17 packed ones.
+int64_t duration(const Hardware& hardware, const SplitShape& shape, const ProductPolicy& policy) {
   const int64_t blocks = most_blocks(shape, policy.tile_rows, policy.tokens, policy.splits);
   const int64_t waves = ceil_div(blocks, usable_sms(hardware, policy.splits));
   const int64_t steps = ceil_div(shape.depth, Tile::kDepth * policy.splits);
-  const int loading = greater(3 * policy.tile_rows + 8 * policy.tokens / 3, 240);
-  const int multiplying = 3 * policy.tokens * ceil_div(policy.tile_rows, Tile::kWarpgroupRows);
+  const int loading = greater(3 * policy.tile_rows * shape.bits / 16 + 8 * policy.tokens / 3, 240);
+  const int warpgroups = ceil_div(policy.tile_rows, Tile::kWarpgroupRows);
+  const int multiplying = shape.is_packed() ? 200 + warpgroups * (100 + policy.tokens * 6 / 5)
+                                            : 3 * policy.tokens * warpgroups;
   const int sums = policy.tile_rows * policy.tokens;
   const int adding = sums * (policy.splits - 1) / policy.splits / 3 + sums / 25;
-  const int64_t reading = shape.weight_rows * shape.depth * 2 * 7 / 4 / hardware.bandwidth_gbps;
+  const int64_t reading =
+      shape.weight_rows * shape.depth * shape.bits / 8 * 7 / 4 / hardware.bandwidth_gbps;
   const int64_t own = waves * steps * greater(loading, multiplying);
   return greater(own, reading) + own / 4 + waves * (1500 + adding);
 }
 
-// Into how many parts the invariant policies cut the depth. It depends only on the weights, and
-// suits the fewest rows, where a split matters most.
+}  // namespace
+
+// It suits the fewest rows, where a split matters most, and lets the ring take them if any does.
 int invariant_splits(const Hardware& hardware, LinearShape shape) {
   shape.rows = kTileTokens[0];
   std::pair<int64_t, int> best{INT64_MAX, 1};
-  for (int splits = 1; splits <= Tile::kMaxSplits && !shape.unsplit; ++splits) {
-    const ProductPolicy policy = tile_policy(hardware, shape, kTileTokens[0], splits);
-    best = std::min(best, {duration(hardware, shape, policy), splits});
+  // On an H200, two splits gained 1 us over one on a token's projection in Qwen3.6. Four gained as
+  // much again, but cost a long prompt 12%.
+  const int fewest = RingLayout::has_whole_stages(shape.depth, 2) ? 2 : 1;
+  for (int splits = fewest; splits <= Tile::kMaxSplits && !shape.unsplit; ++splits) {
+    if (RingLayout::has_whole_stages(shape.depth, 1) &&
+        !RingLayout::has_whole_stages(shape.depth, splits)) {
+      continue;
+    }
+    const ProductPolicy policy = tile_policy(hardware, {shape}, kTileTokens[0], splits);
+    best = std::min(best, {duration(hardware, {shape}, policy), splits});
   }
   return best.second;
 }
-
-}  // namespace
 
 bool suits_sm90(const Hardware& hardware, const LinearShape& shape) {
   return hardware.tier == GpuTier::sm90 && shape.mappable &&
@@ -94,9 +109,8 @@ bool suits_sm90(const Hardware& hardware, const LinearShape& shape) {
          has_tensor_cores(hardware, shape.dtype, shape.aligned);
 }
 
-std::vector<ProductPolicy> sm90_policies(const Hardware& hardware, const LinearShape& shape) {
-  if (!suits_sm90(hardware, shape)) return {};
-  const int only_splits = hardware.batch_invariant ? invariant_splits(hardware, shape) : 0;
+std::vector<ProductPolicy> split_policies(const Hardware& hardware, const SplitShape& shape,
+                                          int only_splits) {
   std::vector<std::pair<int64_t, ProductPolicy>> ranked;
   for (const int tokens : kTileTokens) {
     for (int splits = 1; splits <= Tile::kMaxSplits; ++splits) {
@@ -105,7 +119,7 @@ std::vector<ProductPolicy> sm90_policies(const Hardware& hardware, const LinearS
       policy.invariant = only_splits > 0;
       ranked.emplace_back(duration(hardware, shape, policy), policy);
     }
-    if (tokens >= shape.rows) break;
+    if (tokens >= shape.rows || (shape.is_packed() && tokens == Tile::kMostPackedTokens)) break;
   }
   std::stable_sort(ranked.begin(), ranked.end(),
                    [](const auto& a, const auto& b) { return a.first < b.first; });
@@ -113,6 +127,12 @@ std::vector<ProductPolicy> sm90_policies(const Hardware& hardware, const LinearS
   for (size_t i = 0; i < lesser(ranked.size(), size_t{8}); ++i)
     policies.push_back(ranked[i].second);
   return policies;
+}
+
+std::vector<ProductPolicy> sm90_policies(const Hardware& hardware, const LinearShape& shape) {
+  if (!suits_sm90(hardware, shape)) return {};
+  return split_policies(hardware, {shape},
+                        hardware.batch_invariant ? invariant_splits(hardware, shape) : 0);
 }
 
 }  // namespace hotops

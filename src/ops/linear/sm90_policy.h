@@ -1,4 +1,4 @@
-// The tiles of Hopper's product with plain weights.
+// The tiles of Hopper's product of up to a few hundred rows.
 #pragma once
 
 #include "ops/linear/policy.h"
@@ -12,21 +12,45 @@ struct Sm90LinearTile {
   static constexpr int kMaxStages = 16;
   static constexpr int kMaxSplits = 4;
   static constexpr int kSumPadding = 4;  // spreads the tokens' sums over the banks
+  static constexpr int kMostPackedTokens = 128;
+  static constexpr int kWarpTableBytes = 1024;  // of packed weights' factors
 
   // A thread holds half as many sums as the tile has tokens, so the registers limit the warpgroups.
-  static constexpr int registers(int tokens) {
-    return tokens <= 128 ? 96 : tokens <= 192 ? 128 : 168;
+  // Packed weights take as many as 64 more tokens would.
+  static constexpr int most_warpgroups(int tokens, bool packed) {
+    const int load = tokens + (packed ? 64 : 0);
+    return load <= 128 ? 4 : load <= 192 ? 3 : 2;
   }
-  static constexpr int most_warpgroups(int tokens) {
-    return tokens <= 128 ? 4 : tokens <= 192 ? 3 : 2;
+  static constexpr int registers(int most_warpgroups) {
+    return most_warpgroups == 4 ? 96 : most_warpgroups == 3 ? 128 : 168;
   }
   // Two more warps load.
   static constexpr int threads(int warpgroups) { return 128 * warpgroups + 64; }
+
+  // A stage has one box of weights or, with an activation, one of gates and one of the rest.
+  static constexpr int box_rows(int tile_rows, bool gated) { return tile_rows / (gated ? 2 : 1); }
+  static constexpr int box_bytes(int rows, int bits) { return rows * kDepth * bits / 8; }
+  static constexpr int box_pitch(int rows, int bits) {
+    return round_up(box_bytes(rows, bits), 1024);
+  }
+};
+
+struct SplitShape : LinearShape {
+  int bits = 16;  // of a weight's codes
+
+  bool is_packed() const { return bits < 16; }
 };
 
 bool suits_sm90(const Hardware& hardware, const LinearShape& shape);
 
-// Best first, and none for a shape that does not suit the kernel.
+// Into how many parts the invariant policies cut the depth. It depends only on the weights.
+int invariant_splits(const Hardware& hardware, LinearShape shape);
+
+// Best first. With `only_splits`, they are invariant.
+std::vector<ProductPolicy> split_policies(const Hardware& hardware, const SplitShape& shape,
+                                          int only_splits = 0);
+
+// Those for plain weights, and none for a shape that does not suit the kernel.
 std::vector<ProductPolicy> sm90_policies(const Hardware& hardware, const LinearShape& shape);
 
 }  // namespace hotops

@@ -34,10 +34,11 @@ struct StreamShape {
 // known only at run time, it took 0.5 us per stage on an H200.
 // {weight_rows, tokens, columns, depth_groups}
 constexpr StreamShape kStreamTiles[] = {
-    {32, 8, 256, 2},  {64, 16, 128, 1}, {128, 16, 64, 1}, {64, 32, 128, 1}, {16, 16, 512, 8},
-    {48, 16, 256, 4}, {32, 32, 256, 4}, {64, 64, 128, 4}, {96, 64, 128, 4},
+    {32, 8, 256, 2},  {64, 16, 128, 1}, {128, 16, 64, 1}, {64, 32, 128, 1}, {32, 8, 256, 1},
+    {16, 16, 512, 8}, {48, 16, 256, 4}, {32, 32, 256, 4}, {64, 64, 128, 4}, {96, 64, 128, 4},
 };
 constexpr int kStreamTileCount = sizeof(kStreamTiles) / sizeof(StreamShape);
-constexpr int kExpertTileCount = 4;  // the first ones; of two for as many tokens, the wider first
+constexpr int kExpertTileCount = 5;   // the first ones; of two for as many tokens, the wider first
+constexpr int kUnsplitEightTile = 4;  // takes the first one's place in invariant policies
 
 }  // namespace hotops

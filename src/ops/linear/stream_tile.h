@@ -42,9 +42,9 @@ class StreamTile {
   }
 
   // After both aims and a barrier. store(pair) gives the function to call with (token, first sum,
-  // second sum) for each token.
+  // second sum) for each token. If it `waits` for the previous kernel, it asks for weights first.
   template <class Store>
-  HOTOPS_DEVICE void multiply(int depth, int tokens, Store store) const {
+  HOTOPS_DEVICE void multiply(int depth, int tokens, Store store, bool waits = false) const {
     // A thread copies the same pack of several rows in every step.
     constexpr int kRowLanes = kColumns / 8;
     constexpr int kPassRows = kThreads / kRowLanes;
@@ -62,7 +62,7 @@ class StreamTile {
       sources[pass] = addresses_[is_live(pass) ? own_row + pass * kPassRows : 0] + own_column;
     }
 
-    const auto fetch = [&](int step, int stage) {
+    const auto fetch_rows = [&](int step, int stage, bool of_weights) {
       const int column = step * kColumns;
       const bool inside = column + own_column < depth;
       const auto to = [&](int pass) {
@@ -71,8 +71,18 @@ class StreamTile {
       };
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
-        if (is_live(pass)) copy_async(to(pass), sources[pass] + column, inside);
+        if (is_weights(pass) == of_weights && is_live(pass))
+          copy_async(to(pass), sources[pass] + column, inside);
       }
+    };
+    const int steps = ceil_div(depth, kColumns);
+    const int early_steps = waits ? lesser(steps, stages_ - 1) : 0;
+#pragma unroll 1
+    for (int step = 0; step < early_steps; ++step) fetch_rows(step, step, /*of_weights=*/true);
+    if (waits) await_previous_kernel();
+    const auto fetch = [&](int step, int stage) {
+      if (step >= early_steps) fetch_rows(step, stage, /*of_weights=*/true);
+      fetch_rows(step, stage, /*of_weights=*/false);
     };
 
     // Rows of absent tokens hold whatever was there, which reaches only their own sums.
@@ -105,7 +115,7 @@ class StreamTile {
         }
       }
     };
-    run_staged(ceil_div(depth, kColumns), stages_, fetch, use);
+    run_staged(steps, stages_, fetch, use);
     add_up(sums, tokens, store);
   }
 

@@ -53,7 +53,8 @@ extern Kernel<EmbeddingProblem, RowPolicy> embedding_kernel;
 
 namespace gpu {
 void run_lone_row(Call& call, const PackedProblem& p, const SlabPolicy& policy);
-}
+void run_split(Call& call, const PackedProblem& p, const ProductPolicy& policy);
+}  // namespace gpu
 
 // For arguments that are checked already.
 PackedProblem packed_problem(const Tensor& out, const Tensor& x, const std::vector<Tensor>& weights,

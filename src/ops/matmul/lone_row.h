@@ -105,7 +105,8 @@ struct LoneRowLaunch {
   int split_shift;  // the depth groups of a band are two to this power
   int group_steps;  // of each of them
   int ring_bytes;   // likewise
-  int inputs_at;    // in shared memory, after the sums and the rings
+  int rings_at;     // in shared memory, after the sums
+  int inputs_at;
 
   LoneRowLaunch(const SlabNeeds& needs, const SlabPolicy& policy)
       : format(needs.lone_row_format),
@@ -114,7 +115,8 @@ struct LoneRowLaunch {
         split_shift(__builtin_ctz(policy.depth_groups)),
         group_steps(ceil_div(steps, policy.depth_groups)),
         ring_bytes(LoneRowTile::ring_bytes(code_bits(format.encoding), group_steps)),
-        inputs_at(LoneRowTile::kSumBytes + policy.threads / kGroupLanes * ring_bytes) {}
+        rings_at(LoneRowTile::sum_bytes(policy.threads / kGroupLanes)),
+        inputs_at(rings_at + policy.threads / kGroupLanes * ring_bytes) {}
 
   // The place after so many staged rows.
   HOTOPS_DEVICE char* after_rows(int rows) const {
@@ -141,7 +143,7 @@ class LoneRowSlab {
   HOTOPS_DEVICE LoneRowSlab(const LoneRowLaunch& plan, const char* slab)
       : format_(plan.format),
         slab_(slab),
-        ring_(shared_memory<char>() + LoneRowTile::kSumBytes + group_index() * plan.ring_bytes),
+        ring_(shared_memory<char>() + plan.rings_at + group_index() * plan.ring_bytes),
         first_(plan.first_step()),
         end_(slab != nullptr ? plan.end_step() : 0) {
     // The first lanes copy a step's scales, and those of the other half its zero points.

@@ -26,11 +26,15 @@ struct LoneRowTile {
   static constexpr int kMostGroups = 32;
   static constexpr int kMostThreads = kMostGroups * kGroupLanes;
   static constexpr int kRegisters = 64;
+  static constexpr int kDownThreads = 576;  // of the experts' second product
+  static constexpr int kDownRegisters = 56;
   static constexpr int kChunkColumns = 16;
   static constexpr int kStepColumns = 8 * kChunkColumns;
   static constexpr int kZeroPointBytes = 64;  // of a step
   // Each group's sums, each band's addends, and the squares of a norm.
-  static constexpr int kSumBytes = (2 * kSlabRows + 1) * kMostGroups * 4;
+  static constexpr int sum_bytes(int groups) {
+    return round_up((2 * kSlabRows + 1) * groups * 4, 128);
+  }
 
   // A stage holds a step's codes, scales and zero points.
   static constexpr int stages(int bits) { return bits == 8 ? 2 : 4; }

@@ -68,7 +68,7 @@ HOTOPS_DEVICE void stage_input(const Arguments& a, const StagedRow& staged, Mean
       const Floats<8> more = pack_of(a.x, column).values();
       squares = dot(more, more, squares);
     }
-    float* exchange = sums_of_group(2 * LoneRowTile::kMostGroups);
+    float* exchange = sums_of_group(2 * group_count());
     squares = lane_sum(squares);
     if (lane_index() == 0) exchange[group_index()] = squares;
     block_barrier();
@@ -141,7 +141,7 @@ __global__ void __launch_bounds__(LoneRowTile::kMostThreads, 1)
   await_previous_kernel();
 
   // A thread for each row of each band leaves what is added to it behind the groups' sums.
-  float* addends = sums_of_group(LoneRowTile::kMostGroups);
+  float* addends = sums_of_group(group_count());
   const int own_band = thread_index() / kSlabRows, own_row = thread_index() % kSlabRows;
   const int own_column = Band(a, own_band).column + own_row;
   const bool has_row = own_band < group_count() >> plan.split_shift && own_column < a.columns;

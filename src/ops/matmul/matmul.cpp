@@ -24,15 +24,12 @@ bool have_one_layout(const WeightFormat& a, const WeightFormat& b) {
   return key(a) == key(b);
 }
 
-// Each half of a tile of Hopper's kernel lies in one weight.
-bool is_mappable(const PackedProblem& p, size_t count) {
-  const bool halves_are_whole =
-      p.gated ? p.activation == Activation::silu && (count == 1 || p.views[0].rows == p.columns())
-              : p.needs.row_alignment >= Sm90PackedTile::kWeightRows / 2;
-  return p.needs.streamable && size_of(p.dtype) == 2 && halves_are_whole &&
-         count <= (p.gated ? 2 : count) && p.depth % Sm90PackedTile::kDepth == 0 &&
-         p.weight_rows <= 1 << 20 &&
-         std::all_of(p.views, p.views + count, [&](const WeightView& view) {
+// What both of Hopper's kernels need. A run of gates must not reach from one weight into the next.
+bool suits_boxes(const PackedProblem& p) {
+  const bool has_whole_halves = p.parts == 1 || (p.parts == 2 && p.views[0].rows == p.columns());
+  return p.needs.streamable && size_of(p.dtype) == 2 && (!p.gated || has_whole_halves) &&
+         p.depth % Sm90PackedTile::kDepth == 0 && p.weight_rows <= 1 << 20 &&
+         std::all_of(p.views, p.views + p.parts, [&](const WeightView& view) {
            return view.rows > 0 && are_alike(view, p.views[0]);
          });
 }
@@ -72,7 +69,11 @@ PackedProblem packed_problem(const Tensor& out, const Tensor& x, const std::vect
   p.needs.streamable &= p.weight_rows <= kMaxDepth;
   if (p.gated) p.needs.align_to(p.columns());
   const bool adds_in_place = !residual || residual.data == out.data;
-  p.mappable = in_whole_packs(out) && adds_in_place && is_mappable(p, weights.size());
+  const bool suits_tiles = p.gated ? activation == Activation::silu
+                                   : p.needs.row_alignment >= Sm90PackedTile::kWeightRows / 2;
+  p.parts = static_cast<uint8_t>(weights.size());
+  p.mappable = suits_boxes(p) && in_whole_packs(out) && adds_in_place && suits_tiles;
+  p.suits_splits = suits_boxes(p) && p.depth > 0 && x.stride(0) >= p.depth;
   return p;
 }
 

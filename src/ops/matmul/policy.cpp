@@ -1,5 +1,9 @@
 #include "ops/matmul/policy.h"
 
+#include <algorithm>
+
+#include "ops/linear/sm90_policy.h"
+
 namespace hotops {
 namespace {
 
@@ -56,16 +60,28 @@ void add_sm90(std::vector<PackedPolicy>& policies, const PackedShape& shape) {
   }
 }
 
+void add_splits(std::vector<PackedPolicy>& policies, const Hardware& hardware,
+                const PackedShape& shape) {
+  const SplitShape dense{shape.dense_shape(), shape.needs.bits};
+  for (const ProductPolicy& split : split_policies(hardware, dense)) {
+    policies.push_back({{split}});
+    policies.back().split = split;
+  }
+}
+
 // How long a dense product takes, in rows of a 16-bit BLAS. The rates are an H200's.
 struct Costs {
-  double streamed, expanded, on_hopper = kInfinity;
+  double streamed, expanded, on_hopper = kInfinity, split = kInfinity;
 
   Costs(const Hardware& hardware, const PackedShape& shape)
       : streamed(4.8 * static_cast<double>(shape.rows)),
         expanded(300 + static_cast<double>(greater(shape.rows, 250))) {
     if (!can_stream(hardware, shape.dtype, shape.needs))
       streamed = 64. * static_cast<double>(shape.rows);
-    if (hardware.tier != GpuTier::sm90 || !shape.mappable || shape.rows <= 64) return;
+    if (hardware.tier != GpuTier::sm90) return;
+    if (shape.suits_splits && shape.experts == 0 && shape.rows > 8 && shape.rows <= 512)
+      split = 70 + 1.2 * static_cast<double>(shape.rows);
+    if (!shape.mappable || shape.rows <= 64) return;
     const int64_t across = ceil_div(shape.weight_rows, Sm90PackedTile::kWeightRows);
     const int64_t tiles =
         round_up(across * ceil_div(shape.rows, Sm90PackedTile::kRows), hardware.sms);
@@ -94,9 +110,12 @@ std::vector<PackedPolicy> candidates(const Hardware& hardware, const PackedShape
   std::vector<PackedPolicy> policies;
   const Costs costs(hardware, shape);
   const bool sm90_first = shape.experts > 0 ? shape.mappable : costs.on_hopper < costs.streamed;
+  const bool splits_first = costs.split < lesser(costs.streamed, costs.on_hopper);
+  if (splits_first) add_splits(policies, hardware, shape);
   if (sm90_first) add_sm90(policies, shape);
   for (const SlabPolicy& policy : streaming_policies(hardware, shape)) policies.push_back({policy});
   if (!sm90_first && costs.on_hopper < kInfinity) add_sm90(policies, shape);
+  if (!splits_first && costs.split < kInfinity) add_splits(policies, hardware, shape);
   if (!shape.normed || can_norm_portably(shape)) add_portable(policies, hardware, shape);
   return policies;
 }
@@ -118,7 +137,7 @@ std::vector<Method<LinearMethod>> candidates(const Hardware& hardware,
   }
   // A rival is listed only within a factor of two, where it may win.
   const Costs costs(hardware, shape);
-  const double own = lesser(costs.streamed, costs.on_hopper);
+  const double own = std::min({costs.streamed, costs.on_hopper, costs.split});
   if (!shape.has_blas || shape.int8_activations || 2 * own < costs.expanded) return {kKernel};
   if (own < costs.expanded) return {kKernel, kBlas};
   if (own < 2 * costs.expanded) return {kBlas, kKernel};

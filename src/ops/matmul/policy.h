@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "core/selection.h"
 #include "ops/linear/method.h"
 #include "ops/matmul/slab_policies.h"
@@ -18,8 +20,17 @@ struct PackedShape {
   bool fp8_activations = false;  // and groups so wide that Hopper's kernel can use them
   bool mappable = false;         // Hopper's kernel can take the weights, and write the result
   SlabNeeds needs;
+  bool suits_splits = false;  // so can Hopper's kernel for fewer rows
+  uint8_t parts = 1;          // tensors that hold the weights
 
   HOTOPS_INLINE int64_t columns() const { return gated ? weight_rows / 2 : weight_rows; }
+
+  LinearShape dense_shape() const {
+    LinearShape shape{dtype, rows, weight_rows, depth};
+    shape.gated = gated;
+    shape.parts = parts;
+    return shape;
+  }
 
   std::string describe() const {
     return fields("dtype", name_of(dtype), "rows", bucket(rows), "experts", experts, "weight_rows",
@@ -57,10 +68,12 @@ struct Sm90PackedTile {
 
 // The sm80 tier has all of a SlabPolicy's fields, and the portable one only its bands.
 struct PackedPolicy : SlabPolicy {
-  int cluster = 1;          // sm90: blocks that may load the weights together
-  bool fp8_inputs = false;  // sm90
+  int cluster = 1;                     // sm90: blocks that may load the weights together
+  bool fp8_inputs = false;             // sm90
+  std::optional<ProductPolicy> split;  // sm90: the kernel of split_product.h
 
   std::string describe() const {
+    if (split) return split->describe();
     if (tier == GpuTier::sm90) return fields("cluster", cluster, "fp8_inputs", fp8_inputs);
     if (tier == GpuTier::sm80) return SlabPolicy::describe();
     return fields("bands", bands);

@@ -9,7 +9,7 @@
 #define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
 
 #include "gpu/hopper_mma.h"
-#include "gpu/hopper_tensor_map.h"
+#include "ops/matmul/code_boxes.h"
 #include "ops/matmul/factors.h"
 #include "ops/matmul/round_rows.h"
 #include "ops/matmul/tiles.h"
@@ -232,21 +232,6 @@ class Consumer {
   using Stage = typename S::Stage;
   using Fragments = uint32_t[4][4];  // of one slab in a step
 
-  // The lane's two words of a line of the warp's slab.
-  template <int Bits>
-  HOTOPS_DEVICE static uint2 load_line(const Stage& stage, int half, int segment, int line) {
-    constexpr int kSegmentBytes = Bits * kSlabLineBytes;
-    const auto swizzled = [](int offset) { return offset ^ (offset >> 3 & 0x70); };
-    const int own = group_index() * S::kSegments * kSegmentBytes + line % 4 * kSlabLineBytes +
-                    own_row_pair() * 8;
-    const int start = segment * kSegmentBytes + line / 4 * 4 * kSlabLineBytes;
-    // With 4 or 8 bits the two share no bit, which leaves less to compute.
-    const int offset = Bits % 4 == 0
-                           ? (swizzled(own) ^ swizzled(start % 1024)) + start / 1024 * 1024
-                           : swizzled(own + start);
-    return *reinterpret_cast<const uint2*>(stage.codes[half] + offset);
-  }
-
   // `body` starts some products, which have ended on return.
   template <class Body>
   HOTOPS_DEVICE void take_turn(Body body) {
@@ -268,7 +253,10 @@ class Consumer {
         const int half = i % 2, segment = i / 2;
         decode_segment<T, kKind>(
             weights[half] + 2 * segment,
-            [&](int line) { return load_line<code_bits(kKind)>(stage, half, segment, line); },
+            [&](int line) {
+              return load_line<code_bits(kKind), S::kSegments>(stage.codes[half], group_index(),
+                                                               segment, line);
+            },
             [&](int within) {
               const int column = (segment * kSegmentColumns + within) & -least_group(kKind);
               const int group = column >> layout.group_shift;
@@ -303,7 +291,8 @@ class Consumer {
       Fragments codes;
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        const uint2 words = load_line<8>(stage, half, i / 2, i % 2 * 4 + lane_index() % 4);
+        const uint2 words = load_line<8, S::kSegments>(stage.codes[half], group_index(), i / 2,
+                                                       i % 2 * 4 + lane_index() % 4);
         codes[i / 2][i % 2 * 2] = words.x;
         codes[i / 2][i % 2 * 2 + 1] = words.y;
       }
@@ -419,20 +408,8 @@ __global__ void __launch_bounds__(Layout::kThreads, 1)
   cluster_wait();
 }
 
-// To the copy engine, the codes are [slabs][rows of 128 bytes].
-CUtensorMap map_of(const Call& call, const PackedProblem& p, const WeightView& view,
-                   int step_columns) {
-  constexpr int kRowElements = kTileRowBytes / sizeof(Element);
-  const SlabLayout& layout = view.layout;
-  const int step_rows = step_columns / kSegmentColumns * layout.segment_bytes / kTileRowBytes;
-  return tensor_map(
-      call, p.dtype, view.data + layout.codes_start,
-      {{kRowElements, 1, kRowElements},
-       {(layout.bytes - layout.codes_start) / kTileRowBytes, kRowElements, step_rows},
-       {greater(p.experts, 1) * ceil_div(view.rows, kSlabRows), layout.bytes / 2, kHalfSlabs}});
-}
-
 void run(Call& call, const PackedProblem& p, const PackedPolicy& policy) {
+  if (policy.split) return run_split(call, p, *policy.split);
   const int step_columns = policy.fp8_inputs ? Storage<true>::kDepth : Storage<false>::kDepth;
   const GroupGemmProblem groups = as_groups(call, p);
   Arguments a{{},
@@ -445,7 +422,7 @@ void run(Call& call, const PackedProblem& p, const PackedPolicy& policy) {
               static_cast<int>(ceil_div(p.depth, step_columns)),
               policy.cluster};
   for (int part = 0; part < StackedWeights::kMaxParts && p.views[part].rows > 0; ++part) {
-    a.codes[part] = map_of(call, p, p.views[part], step_columns);
+    a.codes[part] = code_map(call, p, p.views[part], step_columns, kHalfSlabs);
   }
   const SlabLayout& layout = p.views[0].layout;
   const int64_t tiles = groups.experts * a.tiling.column_tiles;

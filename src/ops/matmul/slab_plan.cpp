@@ -84,8 +84,8 @@ SlabPolicy lone_row_policy(const SlabNeeds& needs, int bands, int depth_groups, 
   policy.tier = GpuTier::sm80;
   policy.threads = bands * depth_groups * kGroupLanes;
   policy.registers = LoneRowTile::kRegisters;
-  policy.shared_bytes =
-      static_cast<int>(lesser(LoneRowTile::kSumBytes + rings + staged + other_bytes, INT32_MAX));
+  policy.shared_bytes = static_cast<int>(lesser(
+      LoneRowTile::sum_bytes(bands * depth_groups) + rings + staged + other_bytes, INT32_MAX));
   policy.why = "a lone row: each chunk of x has a column of the product";
   policy.bands = bands;
   policy.depth_groups = depth_groups;

@@ -162,10 +162,11 @@ std::vector<SlabPolicy> policies_for_experts(const Hardware& hardware, const Sla
   // Four rows of x leave room for more blocks, and most experts have no more tokens than that.
   const int rows = work.gated && work.tokens <= 2 ? 4 : 8;
   // Four slabs share a group's prologue. Over short rows that gained 23%, and over long ones 3%
-  // with eight bits and few tokens; with four bits it lost 5%, and with more tokens 1%.
+  // with eight bits; with four bits it lost 5%. At about two tokens an expert, a split gained 4%.
   const bool prefers_four =
-      slabs_per_sm >= 2 * kCrowdedGroups &&
-      (work.needs.depth <= 1024 || (work.needs.bits == 8 && work.tokens <= 2));
+      slabs_per_sm >= 2 * kCrowdedGroups && (work.needs.depth <= 1024 || work.needs.bits == 8);
+  if (prefers_four && work.needs.depth > 1024 && work.tokens > 2 && work.tokens <= 4)
+    launches.add(kFourSlabTile, 2, 2, kWhy);
   const auto add_four = [&] { launches.add(kFourSlabTile, work.gated ? 8 : 4, 1, kWhy, 0, rows); };
   if (prefers_four) add_four();
   const int split = 2 * slabs_per_sm <= kCrowdedGroups ? 2 : 1;

@@ -1,5 +1,7 @@
 // Both products for a decode batch. A block takes a tile of one expert's rows, looks through the
 // ids for that expert's tokens, and streams the tile against them: nothing is sorted or copied.
+// A lone token's choices have only one token each, and its blocks repeat the routing themselves.
+#include "gpu/lookahead.h"
 #include "ops/linear/stream_tile.h"
 #include "ops/moe/expert_units.h"
 
@@ -10,7 +12,7 @@ using Problem = FewTokenProblem<ExpertsShape>;
 
 template <class Tile, bool Up, bool Plain>
 __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerSm)
-    expert_product(Problem p, Units units, int stages, unsigned early_blocks) {
+    expert_product(Problem p, Units units, int stages, unsigned early_blocks, Lookahead ahead) {
   using T = typename Tile::Element;
   const Divisor::Parts block = units.tiles.split(blockIdx.x);
   const int unit = block.quotient - units.shared;
@@ -19,27 +21,33 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerSm)
   const int pair_count = static_cast<int>(Up ? p.width : p.hidden / 2);
   const int depth = static_cast<int>(Up ? p.hidden : p.width);
   Members& members = *shared_memory<Members>();
-  const Tile tile(shared_memory<char>() + member_list_bytes(units.choices), stages);
+  const bool is_lone = p.tokens == 1;
+  const Tile tile(shared_memory<char>() + (is_lone ? p.other_bytes() : p.list_bytes()), stages);
+  if (Up) prefetch_ahead(ahead);
   if (thread_index() == 0) members = {};
   block_barrier();
 
   // The down kernel starts only once the up kernel is past its own wait, so its ids are final, and
   // the shared expert needs none. Such blocks ask for their weights before they wait.
-  const bool knows_expert = !Up || shared;
-  if (!knows_expert) await_previous_kernel();
-  const int expert = shared ? p.experts : list_members(p, units, unit, members);
-  if (expert >= 0) {
-    tile.aim_at_weights([&](int tile_pair, int half) {
-      const int pair = lesser(first_pair + tile_pair, pair_count - 1);
-      const T* row = !Up         ? p.down.row<T>(expert, 2 * pair + half)
-                     : half == 0 ? p.gate.row<T>(expert, pair)
-                                 : p.up.row<T>(expert, pair);
-      if (knows_expert && blockIdx.x < early_blocks) prefetch(row, depth * sizeof(T));
-      return row;
-    });
-  }
-  if (knows_expert) await_previous_kernel();
-  if (expert < 0) return;
+  const auto find_members = [&] {
+    if (!is_lone) {
+      if (Up) await_previous_kernel();
+      return list_members(p, units, unit, members);
+    }
+    if (Up) return take_choice(p, units, unit, block.remainder == 0, members);
+    list_only(unit, members);
+    return published_expert(p, 0, unit);
+  };
+  const int expert = shared ? p.experts : find_members();
+  if (expert < 0) return await_previous_kernel();
+  tile.aim_at_weights([&](int tile_pair, int half) {
+    const int pair = lesser(first_pair + tile_pair, pair_count - 1);
+    if (!Up) return p.down.row<T>(expert, 2 * pair + half);
+    const T* row = half == 0 ? p.gate.row<T>(expert, pair) : p.up.row<T>(expert, pair);
+    if (shared && blockIdx.x < early_blocks) prefetch(row, depth * sizeof(T));
+    return row;
+  });
+  if (Up) await_previous_kernel();
 
   const int first_token = block.quotient * Tile::kTokens;  // of the shared expert
   const int count =
@@ -54,7 +62,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerSm)
       return p.x.at<T>(shared ? first_token + member : units.topk.split(row_of(member)).quotient);
     });
     block_barrier();
-    tile.multiply(depth, tokens, [&](int tile_pair) {
+    const auto store = [&](int tile_pair) {
       return [&, pair = first_pair + tile_pair](int member, float first, float second) {
         if (pair >= pair_count) return;
         if (Up) {
@@ -70,7 +78,8 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerSm)
               round_to_word<T>(first, second);
         }
       };
-    });
+    };
+    tile.multiply(depth, tokens, store, /*waits=*/!Up && done == 0);
   }
 }
 
@@ -78,20 +87,22 @@ template <class Shape>
 void run(Call& call, const FewTokenProblem<Shape>& problem, const ProductPolicy& policy) {
   constexpr bool kUp = std::is_same_v<Shape, ExpertUpShape>;
   const int64_t tiles = ceil_div(kUp ? problem.width : problem.hidden / 2, policy.tile_pairs());
-  const Units units(problem, tiles, policy.tokens);
+  Units units(problem, tiles, policy.tokens);
+  units.by_choice |= problem.tokens == 1;
   const Problem any{static_cast<const ExpertsShape&>(problem),
                     static_cast<const FewTokenArguments&>(problem)};
   const int64_t blocks = units.blocks(problem.experts);
-  const int64_t tile_bytes =
-      2 * policy.tile_pairs() * (kUp ? problem.hidden : problem.width) * size_of(problem.dtype);
-  int64_t early_blocks = int64_t{policy.prefetch_kib} * 1024 / tile_bytes;
-  if (kUp) early_blocks = lesser(early_blocks, tiles);
+  const int64_t tile_bytes = 2 * policy.tile_pairs() * problem.hidden * size_of(problem.dtype);
+  const auto early =
+      static_cast<unsigned>(lesser(int64_t{policy.prefetch_kib} * 1024 / tile_bytes, tiles));
   with_stream_tile<kExpertTileCount>(problem.dtype, policy.tile, [&](auto* tile) {
     using Tile = std::remove_pointer_t<decltype(tile)>;
     auto* kernel = problem.epilogue.is_plain ? expert_product<Tile, kUp, true>
                                              : expert_product<Tile, kUp, false>;
-    launch(call, kernel, blocks, policy, any, units, policy.stages,
-           static_cast<unsigned>(early_blocks));
+    // More tokens' experts would push the next op's weights out of L2 again.
+    if (kUp && problem.tokens == 1)
+      return launch_looking_ahead(call, kernel, blocks, policy, any, units, policy.stages, early);
+    launch(call, kernel, blocks, policy, any, units, policy.stages, early, Lookahead{});
   });
 }
 

@@ -2,8 +2,7 @@
 #pragma once
 
 #include "gpu/divisor.h"
-#include "gpu/reduce.h"
-#include "ops/moe/few_tokens.h"
+#include "ops/moe/router.h"
 
 namespace hotops::gpu {
 
@@ -64,6 +63,26 @@ HOTOPS_DEVICE int list_members(const FewTokenArguments& p, const Units& units, i
   }
   block_barrier();
   return members.count > 0 && members.taken == 0 ? expert : -1;
+}
+
+HOTOPS_DEVICE void list_only(int choice, Members& members) {
+  if (thread_index() == 0) {
+    members.count = 1;
+    members.choices()[0] = static_cast<uint16_t>(choice);
+  }
+  block_barrier();
+}
+
+// Waits, and makes the choice its unit's only member. Returns its expert, or -1. The router's words
+// follow the list.
+HOTOPS_DEVICE int take_choice(const FewTokenArguments& p, const Units& units, int choice,
+                              bool is_first_tile, Members& members) {
+  const auto [token, k] = units.topk.split(choice);
+  list_only(choice, members);
+  const bool publishes = p.routing.logits && is_first_tile && k == units.topk.value() - 1;
+  publishes ? await_previous_kernel_and_hold_next() : await_previous_kernel();
+  auto* words = reinterpret_cast<uint32_t*>(&members) + member_list_bytes(units.choices) / 4;
+  return find_expert(p, token, k, words, publishes);
 }
 
 }  // namespace hotops::gpu

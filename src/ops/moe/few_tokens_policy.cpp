@@ -8,20 +8,21 @@ namespace {
 std::vector<ProductPolicy> by_expert(const Hardware& hardware, const ExpertsShape& shape,
                                      int64_t depth) {
   const int64_t choices = shape.tokens * shape.topk;
-  // The tile of 8 tokens splits the depth.
-  const bool takes_eight = choices <= 3 * shape.experts && !hardware.batch_invariant;
-  const int tokens = takes_eight ? 8 : choices <= 10 * shape.experts ? 16 : 32;
+  const int tokens = choices <= 3 * shape.experts ? 8 : choices <= 10 * shape.experts ? 16 : 32;
   std::vector<ProductPolicy> policies;
   for (int i = 0; i < kExpertTileCount; ++i) {
     // Long rows get the wider tile, and short ones the taller.
     const int tile = depth > 1024 ? i : kExpertTileCount - 1 - i;
     if (kStreamTiles[tile].tokens != tokens) continue;
-    for (const int stages : {3, 4, 2}) {
+    if (tile == kUnsplitEightTile && !hardware.batch_invariant) continue;
+    // On an H200, a lone token's short rows gained 0.7 us from loading less before the wait.
+    const bool is_lone_and_short = shape.tokens == 1 && depth <= 512;
+    for (const int stages : {is_lone_and_short ? 2 : 3, 4, is_lone_and_short ? 3 : 2}) {
       policies.push_back(stream_policy(
           tile, stages, depth, "each expert's weights stream through the tensor cores once"));
-      policies.back().prefetch_kib = 8 * prefetch_kib(hardware);  // under the up kernel's tail
+      policies.back().prefetch_kib = 8 * prefetch_kib(hardware);  // of the shared expert's w13
       policies.back().invariant = kStreamTiles[tile].depth_groups == 1;
-      policies.back().shared_bytes += member_list_bytes(static_cast<int>(choices));
+      policies.back().shared_bytes += shape.tokens == 1 ? shape.other_bytes() : shape.list_bytes();
     }
   }
   return policies;

@@ -6,6 +6,9 @@
 
 namespace hotops {
 
+// Two counts, then an entry for each choice.
+HOTOPS_INLINE int member_list_bytes(int choices) { return round_up(8 + 2 * choices, kLineBytes); }
+
 struct ExpertsShape {
   DType dtype = DType::float32;
   int64_t tokens = 0;
@@ -19,6 +22,14 @@ struct ExpertsShape {
 
   HOTOPS_INLINE int slots() const { return topk + (shared ? 1 : 0); }
 
+  // Of shared memory beside a tile's: the list of its members, and then the router's words.
+  HOTOPS_INLINE int list_bytes() const {
+    return member_list_bytes(static_cast<int>(tokens * topk));
+  }
+  HOTOPS_INLINE int other_bytes() const {
+    return list_bytes() + round_up(4 * topk_words(routed_experts, topk), kLineBytes);
+  }
+
   std::string describe() const {
     return fields("dtype", name_of(dtype), "tokens", bucket(tokens), "slots", slots(), "experts",
                   experts, "routed", routed_experts, "hidden", hidden, "width", width, "aligned",
@@ -31,9 +42,6 @@ struct TokenUpShape : ExpertsShape {};
 struct TokenDownShape : ExpertsShape {};
 struct ExpertUpShape : ExpertsShape {};
 struct ExpertDownShape : ExpertsShape {};
-
-// Two counts, then an entry for each choice.
-HOTOPS_INLINE int member_list_bytes(int choices) { return round_up(8 + 2 * choices, kLineBytes); }
 
 constexpr int kTokenDownRows = 8;     // rows of w2 a block
 constexpr int kTokenDownGroups = 18;  // at most; two such blocks fill an SM's registers

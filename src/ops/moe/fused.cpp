@@ -238,6 +238,8 @@ void run_by_expert(Call& call, const Mixture& m, const ExpertsShape& shape) {
   const Tensor y = call.scratch(m.x.dtype, {m.tokens() * shape.slots(), m.hidden()});
   FewTokenArguments arguments = few_token_arguments(call, m, shape);
   arguments.y = y;
+  const bool blocks_route = m.tokens() == 1 && !m.has_packed_weights();
+  if (m.router.logits && !blocks_route) topk_kernel.run(call, m.router);
   if (m.has_packed_weights()) {
     run_packed(call, m, shape, arguments, false);
   } else {
@@ -277,8 +279,9 @@ void run(Call& call, const Mixture& m) {
   shape.is_plain = m.epilogue.is_plain;
   const ExpertsMethod method = method_of(call, m, shape);
   if (method == ExpertsMethod::by_token) return run_by_token(call, m, shape);
+  if (method == ExpertsMethod::by_expert) return run_by_expert(call, m, shape);
   if (m.router.logits) topk_kernel.run(call, m.router);
-  method == ExpertsMethod::by_expert ? run_by_expert(call, m, shape) : run_sorted(call, m);
+  run_sorted(call, m);
 }
 
 }  // namespace

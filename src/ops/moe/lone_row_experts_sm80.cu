@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(LoneRowTile::kMostThreads, 1)
 // A block takes 16 columns of a token's result, with a band for each of its experts. Their weights
 // need not wait for the up kernel.
 template <class T, Encoding Kind, bool Biased>
-__global__ void __launch_bounds__(LoneRowTile::kMostThreads, 1)
+__global__ void __launch_bounds__(LoneRowTile::kDownThreads, 2)
     lone_row_down(const __grid_constant__ LoneRowLaunch plan, Divisor tiles,
                   const __grid_constant__ DownProblem p) {
   const auto [token, tile] = tiles.split(blockIdx.x);
@@ -78,15 +78,17 @@ __global__ void __launch_bounds__(LoneRowTile::kMostThreads, 1)
   const int expert = k < 0 ? 0 : published_expert(p, token, k);
   const WeightView& view = k < 0 ? p.shared_views[0] : p.routed_view;
   LoneRowSlab<Kind> slab(plan, expert >= 0 ? view.slab(expert, tile * kSlabRows) : nullptr);
-  await_previous_kernel();
-
+  // The residual is older than the up kernel, and the product leaves it no register.
   const int column = tile * kSlabRows + thread_index();
   const bool stores = thread_index() < kSlabRows && column < p.hidden;
-  const T residual = stores && p.residual ? p.residual.at<T>(token)[column] : T{};
+  float* const addend = sums_of_group(group_count()) + thread_index();
+  if (stores) *addend = p.residual ? to_float(p.residual.at<T>(token)[column]) : 0;
+  await_previous_kernel();
+
   const float given = k >= 0            ? p.weights.load(token, k)
                       : p.shared_logits ? p.shared_logits.load(token)
                                         : kInfinity;
-  const float bias = Biased && stores ? p.weighted_bias<T>(token, column) : 0;
+  if (Biased && stores) *addend += p.weighted_bias<T>(token, column);
   const StagedRow x = plan.staged_row(plan.band());
   const int band_threads = kGroupLanes << plan.split_shift;
   if (expert >= 0) {
@@ -99,8 +101,8 @@ __global__ void __launch_bounds__(LoneRowTile::kMostThreads, 1)
   slab.multiply(x, expert < 0 ? 0 : k >= 0 ? given : sigmoid(given));
   block_barrier();
   if (!stores) return;
-  const float total = total_of_groups(0, group_count(), thread_index());
-  p.out.at<T>(token)[column] = from_float<T>((Biased ? total + bias : total) + to_float(residual));
+  const float total = total_of_groups(0, group_count() + 1, thread_index());
+  p.out.at<T>(token)[column] = from_float<T>(total);
 }
 
 }  // namespace

@@ -1,31 +1,12 @@
 // The experts' products with packed weights, for a decode batch.
 #include "ops/matmul/slab_tile.h"
 #include "ops/moe/expert_units.h"
-#include "ops/moe/router.h"
 
 namespace hotops::gpu {
 namespace {
 
 using Problem = PackedExpertsProblem<PackedExpertsShape>;
 using TokenProblem = PackedExpertsProblem<PackedTokenDownShape>;
-
-HOTOPS_DEVICE uint32_t* router_words(const PackedExpertsShape& shape) {
-  return reinterpret_cast<uint32_t*>(shared_memory<char>() + shape.list_bytes());
-}
-
-// Waits, and makes the choice its unit's only member. Returns its expert, or -1.
-HOTOPS_DEVICE int take_choice(const Problem& p, const Units& units, int choice, bool is_first_tile,
-                              Members& members) {
-  const auto [token, k] = units.topk.split(choice);
-  if (thread_index() == 0) {
-    members.count = 1;
-    members.choices()[0] = static_cast<uint16_t>(choice);
-  }
-  block_barrier();
-  const bool publishes = p.routing.logits && is_first_tile && k == p.topk - 1;
-  publishes ? await_previous_kernel_and_hold_next() : await_previous_kernel();
-  return find_expert(p, token, k, router_words(p), publishes);
-}
 
 // As expert_product in by_expert_sm80.cu. In the up product, the first half of the bands are gates,
 // unless gate and up rows alternate.
@@ -127,7 +108,7 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 1)
   const auto k_of = [&](int slot) { return slot < p.topk ? slot : -1; };
   const auto expert_of = [&](int k) { return k < 0 ? 0 : published_expert(p, token, k); };
 
-  Tile tile(shared_memory<char>() + p.other_bytes(), plan);
+  Tile tile(shared_memory<char>(), plan);
   const int k = k_of(tile.band());
   const int expert = expert_of(k);
   tile.aim_at_weights(k < 0 ? p.shared_views[0] : p.routed_view, greater(expert, 0), first_column,

@@ -26,9 +26,10 @@ std::vector<SlabPolicy> candidates(const Hardware& /*hardware*/,
   // A lone token's groups are few enough to hold all their codes before the wait.
   const int split = shape.tokens == 1 && shape.needs.bits == 8 ? 2 : 1;
   for (const int depth_groups : {split, 3 - split}) {
-    const SlabPolicy policy = lone_row_policy(shape.needs, shape.slots(), depth_groups,
-                                              shape.slots(), shape.other_bytes());
-    if (shape.suits_lone_rows() && policy.threads <= LoneRowTile::kMostThreads)
+    SlabPolicy policy = lone_row_policy(shape.needs, shape.slots(), depth_groups, shape.slots(),
+                                        /*other_bytes=*/0);
+    policy.registers = LoneRowTile::kDownRegisters;
+    if (shape.suits_lone_rows() && policy.threads <= LoneRowTile::kDownThreads)
       policies.push_back(policy);
   }
   // Over Qwen3.6's 512 columns, a split cost 1 us a layer on an H200.
@@ -38,11 +39,11 @@ std::vector<SlabPolicy> candidates(const Hardware& /*hardware*/,
     SlabPolicy policy;
     policy.bands = policy.token_rows = shape.slots();
     policy.depth_groups = depth_groups;
-    policies.push_back(completed(policy, shape.needs, shape.other_bytes(),
+    policies.push_back(completed(policy, shape.needs, /*other_bytes=*/0,
                                  "the weights arrive while the up kernel still runs"));
   }
   policies.push_back(
-      smallest_slab_policy(shape.needs, shape.slots(), shape.slots(), shape.other_bytes()));
+      smallest_slab_policy(shape.needs, shape.slots(), shape.slots(), /*other_bytes=*/0));
   return policies;
 }
 

@@ -11,14 +11,6 @@ struct PackedExpertsShape : ExpertsShape {
   bool by_token = false;  // each choice has blocks of its own, which repeat its routing
   SlabNeeds needs;
 
-  // Ahead of the tile's: a list of choices, and then the router's words.
-  HOTOPS_INLINE int list_bytes() const {
-    return member_list_bytes(static_cast<int>(tokens * topk));
-  }
-  HOTOPS_INLINE int other_bytes() const {
-    return list_bytes() + round_up(4 * topk_words(routed_experts, topk), kLineBytes);
-  }
-
   bool suits_lone_rows() const { return needs.suits_lone_rows && !needs.has_plain; }
 
   std::string describe() const {
