@@ -8,7 +8,7 @@ from harness import calls, check
 from harness.accuracy import same
 from harness.checks import other_policies
 from harness.quantised import with_packed_weights
-from hotops import _control
+from hotops import RoutingRule, _control
 
 large = pytest.mark.large
 dtypes = pytest.mark.parametrize("dtype", [bfloat16, float32], ids=["bf16", "fp32"])
@@ -88,6 +88,8 @@ MIXTURES = {
     "shared": dict(shared_width=64),
     "shared apart": dict(shared_width=32),
     "gelu": dict(activation="gelu_tanh"),
+    "one rank": dict(local=range(1, 3), shared_width=64),
+    "sigmoid": dict(routing=RoutingRule("sigmoid", torch.tensor([0.1, -0.2, 0, 0.3]))),
 }
 BY_TOKEN = ["x", "router_logits", "residual", "shared_expert.logits"]
 
@@ -161,7 +163,8 @@ def test_a_cluster_gives_a_few_rows_the_bits_of_a_tile(target, dtype, heads, hea
     call = calls.attention(dtype, [2100, 1, 30, 641], [4, 1, 0, 2], heads, head_size, **options)
     check(target, call)
     (how, spread), *others = every_outcome(target, call)
-    assert "rows=16 " in how[-1][1] and others
+    assert "rows=16 " in how[-1][1]
+    assert others
     for how, outcome in others:
         assert all(same(outcome[name], x).all() for name, x in spread.items()), how
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from hotops import _control
 from hotops._measuring.machine import confined
 from hotops._models.loading import find_model, require_patch
 
@@ -37,3 +38,18 @@ def test_a_thousand_replays_on_cuda_repeat_to_the_bit(model, batch, sms, steps):
     assert steps["all"] - steps["in_python"] > REPLAYS
     assert first[1].shape[2] == 16 + REPLAYS - 1
     assert all(map(torch.equal, first, second))
+
+
+@pytest.mark.parametrize("sms", [None, 16])
+@pytest.mark.parametrize("name", ["qwen3.6-35b-a3b", "llama-3.1-8b"])
+def test_a_thousand_invariant_replays_on_cuda_ignore_the_batch(name, sms):
+    prompt = torch.randint(1000, (20, 16), generator=torch.Generator().manual_seed(0)).cuda()
+    with _control.settings(batch_invariant=True):
+        model = find_model(name, "cuda", layers=4)
+        require_patch(model)
+        options = dict(max_new_tokens=REPLAYS, do_sample=False, return_dict_in_generate=True)
+        with confined(model.device, sms):
+            results = [model.generate(prompt[:batch], **options) for batch in (1, 3, 20)]
+    alone, *others = (x.past_key_values.layers[-1].keys[0] for x in results)
+    assert alone.shape[1] == 16 + REPLAYS - 1
+    assert all(torch.equal(alone, keys) for keys in others)
