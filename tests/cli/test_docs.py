@@ -66,3 +66,10 @@ def test_the_readme_lists_every_page():
 def test_the_readme_lists_every_family():
     assert NAMES in (ROOT / "README.md").read_text(encoding="utf-8")
     assert FAMILIES.keys() == {*tiny_models.FAMILIES, *tiny_models.VISION_FAMILIES}
+
+
+def test_every_stored_result_opens_and_is_linked(command):
+    stored = sorted((ROOT / "docs/results").glob("*.json"))
+    results = (ROOT / "docs/results.md").read_text(encoding="utf-8")
+    assert [path.name for path in stored if f"(results/{path.name})" not in results] == []
+    assert [path.name for path in stored if command("bench", "report", path).status != 0] == []

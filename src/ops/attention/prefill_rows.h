@@ -139,9 +139,11 @@ class RunningSoftmax {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float max = lane_max(peaks[half], 4);
-      const bool outgrown = max > mass_[half].max + kSlack;
-      shrink_[half] = outgrown ? fast_exp2(mass_[half].max - max) : 1;
-      if (outgrown) mass_[half].max = max;
+      Mass& mass = mass_[half];
+      const bool outgrown = max > mass.max + kSlack;
+      shrink_[half] = outgrown ? fast_exp2(mass.max - max) : 1;
+      // A plain product might be fused with add() in one kernel and not in another.
+      mass = {outgrown ? max : mass.max, fmaf(mass.sum, shrink_[half], 0)};
     }
   }
 
@@ -162,8 +164,7 @@ class RunningSoftmax {
 
   HOTOPS_DEVICE void add(Floats<2> sums) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half)
-      mass_[half].sum = fmaf(mass_[half].sum, shrink(half), sums[half]);
+    for (int half = 0; half < 2; ++half) mass_[half].sum += sums[half];
   }
 
   // Brings the sum of the earlier keys' values to the scale of the newest weights.

@@ -50,10 +50,14 @@ void add_scalar(std::vector<ProductPolicy>& policies, const Hardware& hardware,
   const bool two_even_rounds =
       10 * looping.blocks >= 9 * wave && shape.pairs() <= 2 * wave * looping.tile_pairs();
   const bool is_deep = shape.depth > 2 * kGroupLanes * pack * most_packs;
+  // But on all SMs of an H200 without it, large matrices of short rows gained 5% from not looping.
+  const int64_t bytes = shape.weight_bytes();
+  const bool has_short_rows = shape.depth <= kGroupLanes * pack * most_packs;
+  if (prefetch == 0 && hardware.tier > GpuTier::portable && has_short_rows && bytes > 16 << 20)
+    policies.push_back(make(256, 4, false, prefetch));
   if (prefetch == 0 || is_deep) policies.push_back(make(256, most_packs, prefetch == 0, prefetch));
   // On an H200, small blocks gained 0.3 us on matrices of 4 to 16 MB, and looping a tenth on a head
   // with short rows.
-  const int64_t bytes = shape.weight_bytes();
   if (bytes > 2 << 20 && bytes <= 16 << 20) policies.push_back(make(128, 4, false, prefetch));
   const bool has_many_short_rows = bytes > 64 << 20 && shape.depth <= kGroupLanes * pack * 4;
   if (has_many_short_rows || (two_even_rounds && !shape.normed)) policies.push_back(looping);
