@@ -15,7 +15,6 @@ namespace {
 constexpr int kOwnColumns = SpreadAttention::kBlockColumns;
 constexpr int kOwnPacks = kOwnColumns / kPackColumns;
 constexpr int kWarpKeys = SpreadAttention::kWarpKeys;
-constexpr int kQueriesBarrier = 1, kPeaksBarrier = 2, kWeightsBarrier = 3;
 
 template <class Element, int Columns>
 struct Shared {
@@ -63,12 +62,20 @@ struct Round {
   HOTOPS_DEVICE int steps() const {
     return lesser((end - key + S::kKeys - 1) / S::kKeys, S::kSteps);
   }
-  HOTOPS_DEVICE int next_key() const { return key + S::kSteps * S::kKeys; }
   HOTOPS_DEVICE void advance() {
-    key = next_key();
+    key += S::kSteps * S::kKeys;
     buffer ^= 1;
   }
 };
+
+// In a round, all warps meet three times: for the products, for the peaks and for the weights.
+// racecheck cannot follow barriers that only some of them take.
+HOTOPS_DEVICE void meet() { team_barrier(1, thread_count()); }
+HOTOPS_DEVICE void meet_cluster() {
+  cluster_arrive_sharing();
+  cluster_wait();
+  meet();
+}
 
 // A warp that multiplies 16 keys of the block's step, and loads as many values of every step.
 template <class S>
@@ -81,20 +88,27 @@ class Scorer {
       : p_(p), job_(job), shared_(shared), first_(index * kWarpKeys) {}
 
   HOTOPS_DEVICE void run() {
-    const int begin = job_.tile.keys.begin;
-    look_up(begin);
+    Round<S> round(job_.tile), next = round;
+    const auto look_up_next = [&] {
+      next.advance();
+      if (next.steps() > 0) look_up(next.key);
+    };
+    look_up(round.key);
     await_previous_kernel();
+    fetch(round.buffer);
+    look_up_next();
+    meet();  // for the queries
 #pragma unroll 1
-    for (Round<S> round(job_.tile); round.steps() > 0; round.advance()) {
-      fetch(round.buffer);
-      if (round.next_key() < round.end) look_up(round.next_key());
-      if (round.key == begin) team_barrier(kQueriesBarrier, (S::kScorers + 1) * kGroupLanes);
+    for (; round.steps() > 0; round.advance()) {
       await_copies<1>();
       warp_barrier();
       score(round.buffer);
       await_copies<0>();
-      cluster_arrive_sharing();
-      cluster_wait();
+      meet_cluster();
+      if (next.steps() > 0) fetch(next.buffer);
+      meet();
+      look_up_next();
+      meet();
     }
     cluster_arrive_relaxed();
   }
@@ -193,10 +207,10 @@ HOTOPS_DEVICE void weigh_step(const AnyAttention& p, const Job& job, S& shared, 
     for (int step = first; step < end; ++step) softmax.follow(shared.steps[step].peaks[lane]);
   };
   await_previous_kernel();
+  meet();
 #pragma unroll 1
   for (Round<S> round(job.tile); round.steps() > 0; round.advance()) {
-    cluster_arrive_sharing();
-    cluster_wait();
+    meet_cluster();
     float products[S::kKeys / 8][4];
 #pragma unroll
     for (int i = 0; i < S::kKeys / 8; ++i) {
@@ -206,7 +220,7 @@ HOTOPS_DEVICE void weigh_step(const AnyAttention& p, const Job& job, S& shared, 
     const int key = round.key + own_step * S::kKeys;
     const bool masked = key < job.tile.clear.begin || key + S::kKeys > job.tile.clear.end;
     own.peaks[lane] = RunningSoftmax::find_peaks(p, job.rows(), key, masked, products);
-    team_barrier(kPeaksBarrier, S::kSteps * kGroupLanes);
+    meet();
 
     follow(0, own_step + 1);
     own.sums[lane] = softmax.exponentiate(p, products);
@@ -214,7 +228,7 @@ HOTOPS_DEVICE void weigh_step(const AnyAttention& p, const Job& job, S& shared, 
     round_weights<typename S::T>(weights, products);
 #pragma unroll
     for (int i = 0; i < S::kKeys / 16; ++i) own.weights[i][lane] = bit_cast<uint4>(weights[i]);
-    team_arrive(kWeightsBarrier, (S::kSteps + 1) * kGroupLanes);
+    meet();
     follow(own_step + 1, S::kSteps);
   }
   cluster_arrive_relaxed();
@@ -233,15 +247,15 @@ HOTOPS_DEVICE void add_values(const AnyAttention& p, const Job& job, S& shared) 
   if (p.gate && lane < job.tile.rows && job.first_column() < p.head_size)
     prefetch_line(p.gate.at<T>(own.token, own.head) + job.first_column());
   await_copies<0>();
-  team_arrive(kQueriesBarrier, (S::kScorers + 1) * kGroupLanes);
+  meet();
 
   RunningSoftmax softmax;
   float weighted[kOwnPacks][4] = {};
 #pragma unroll 1
   for (Round<S> round(job.tile); round.steps() > 0; round.advance()) {
-    cluster_arrive_sharing();
-    cluster_wait();
-    team_barrier(kWeightsBarrier, (S::kSteps + 1) * kGroupLanes);
+    meet_cluster();
+    meet();
+    meet();
 #pragma unroll 1
     for (int step = 0; step < round.steps(); ++step) {
       const typename S::Step& from = shared.steps[step];
