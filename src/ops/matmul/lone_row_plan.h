@@ -26,8 +26,8 @@ struct LoneRowTile {
   static constexpr int kMostGroups = 32;
   static constexpr int kMostThreads = kMostGroups * kGroupLanes;
   static constexpr int kRegisters = 64;
-  static constexpr int kDownThreads = 576;  // of the experts' second product
-  static constexpr int kDownRegisters = 56;
+  static constexpr int kLeanThreads = 576;  // at most, of blocks with fewer registers
+  static constexpr int kLeanRegisters = 56;
   static constexpr int kChunkColumns = 16;
   static constexpr int kStepColumns = 8 * kChunkColumns;
   static constexpr int kZeroPointBytes = 64;  // of a step

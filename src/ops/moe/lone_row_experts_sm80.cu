@@ -69,8 +69,9 @@ __global__ void __launch_bounds__(LoneRowTile::kMostThreads, 1)
 
 // A block takes 16 columns of a token's result, with a band for each of its experts. Their weights
 // need not wait for the up kernel.
-template <class T, Encoding Kind, bool Biased>
-__global__ void __launch_bounds__(LoneRowTile::kDownThreads, 2)
+template <class T, Encoding Kind, bool Biased, bool Lean>
+__global__ void __launch_bounds__(Lean ? LoneRowTile::kLeanThreads : LoneRowTile::kMostThreads,
+                                  Lean ? 2 : 1)
     lone_row_down(const __grid_constant__ LoneRowLaunch plan, Divisor tiles,
                   const __grid_constant__ DownProblem p) {
   const auto [token, tile] = tiles.split(blockIdx.x);
@@ -127,8 +128,11 @@ void run_lone_rows(Call& call, const DownProblem& p, const SlabPolicy& policy) {
   with_lone_row_types(p.dtype, plan.format.encoding, [&](auto element, auto kind) {
     using T = decltype(element);
     constexpr Encoding kKind = decltype(kind)::value;
-    auto* kernel =
-        p.epilogue.down_bias ? lone_row_down<T, kKind, true> : lone_row_down<T, kKind, false>;
+    auto* kernel = p.epilogue.down_bias ? lone_row_down<T, kKind, true, false>
+                                        : lone_row_down<T, kKind, false, false>;
+    if (policy.registers == LoneRowTile::kLeanRegisters)
+      kernel = p.epilogue.down_bias ? lone_row_down<T, kKind, true, true>
+                                    : lone_row_down<T, kKind, false, true>;
     launch(call, kernel, p.tokens * tiles, policy, plan, Divisor(tiles), p);
   });
 }

@@ -28,8 +28,10 @@ std::vector<SlabPolicy> candidates(const Hardware& /*hardware*/,
   for (const int depth_groups : {split, 3 - split}) {
     SlabPolicy policy = lone_row_policy(shape.needs, shape.slots(), depth_groups, shape.slots(),
                                         /*other_bytes=*/0);
-    policy.registers = LoneRowTile::kDownRegisters;
-    if (shape.suits_lone_rows() && policy.threads <= LoneRowTile::kDownThreads)
+    // On an H200, four tokens gained 2.7 us once all their blocks were resident. A lone token lost.
+    if (shape.tokens > 1 && policy.threads <= LoneRowTile::kLeanThreads)
+      policy.registers = LoneRowTile::kLeanRegisters;
+    if (shape.suits_lone_rows() && policy.threads <= LoneRowTile::kMostThreads)
       policies.push_back(policy);
   }
   // Over Qwen3.6's 512 columns, a split cost 1 us a layer on an H200.
