@@ -17,10 +17,14 @@ def _only_on_hopper(target):
         pytest.skip("needs a Hopper GPU")
 
 
-def check_on(target, call, policy, kernel, **options):
+def launches_of(target, call, kernel):
     with _control.trace() as launches:
         call.to(target.device).run()
-    assert any(x.kernel == kernel and policy in " ".join(x.candidates) for x in launches)
+    return [x for x in launches if x.kernel == kernel]
+
+
+def check_on(target, call, policy, kernel, **options):
+    assert any(policy in x.policy for x in launches_of(target, call, kernel))
     return check(target, call, **options)
 
 
@@ -61,7 +65,10 @@ def delta_net(dtype, lengths, heads=(2, 4), **options):
 def test_delta_steps(target, half, heads, width):
     call = delta_net(half, [1] * 3, heads, width=width, biased=True, fresh=[1], cu_seqlens=None)
     call["slots"][2] = -1
-    check_on(target, call, SPLIT_HEADS, "delta_step")
+    # Outside a graph the heads are not split by default, and `check` runs every candidate.
+    (launch,) = launches_of(target, call, "delta_step")
+    assert any(SPLIT_HEADS in policy for policy in launch.candidates)
+    check(target, call)
 
 
 @pytest.mark.parametrize(("tokens", "columns"), [(1, 1), (1, 4), (3, 6), (4, 4)])
