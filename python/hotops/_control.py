@@ -81,6 +81,10 @@ def kernels() -> dict[str, dict[str, list[str]]]:
     return dict(ask("kernels"))
 
 
+def is_batch_invariant() -> bool:
+    return os.environ.get("HOTOPS_BATCH_INVARIANT") == "1"
+
+
 @contextmanager
 def settings(**values: str | bool | os.PathLike[str] | None) -> Iterator[None]:
     """Sets `HOTOPS_<NAME>` for each keyword while the block runs. None and False unset it."""

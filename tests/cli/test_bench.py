@@ -8,6 +8,7 @@ from itertools import count
 import pytest
 import torch
 
+from hotops import _control
 from hotops._bench import cases, llama_cpp, step_times
 from hotops._bench import model as benchmark
 from hotops._bench.peers import torch_ops
@@ -44,6 +45,15 @@ def test_ops(command, device, tmp_path):
 
     (tmp_path / "ops.json").write_text(outcome.out)
     assert "| sample batch 1 |" in command("bench", "report", tmp_path / "ops.json").out
+
+
+@pytest.mark.parametrize("is_on", [False, True])
+def test_reports_say_that_batch_invariance_was_on(command, tmp_path, is_on):
+    arguments = "bench", "ops", "rms_norm 1", "--device=cpu", "--no-peers"
+    with _control.settings(batch_invariant=is_on):
+        assert ("batch invariance on" in command(*arguments).out) == is_on
+        (tmp_path / "ops.json").write_text(command(*arguments, "--json").out)
+    assert ("batch-invariant" in command("bench", "report", tmp_path / "ops.json").out) == is_on
 
 
 def test_a_peers_log_stays_out_of_the_json(command, monkeypatch):

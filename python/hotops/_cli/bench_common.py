@@ -65,12 +65,14 @@ def begin_report(
 ) -> tuple[dict[str, Any], "Ceilings"]:
     """Describes the machine and measures its ceilings."""
     from hotops._bench.ceilings import measure_ceilings
+    from hotops._control import is_batch_invariant
     from hotops._measuring.machine import describe
 
     report = {"format": REPORT_FORMAT, "kind": kind, **describe(device)}
     print_progress(f"Measuring the ceilings of {report['device']}")
     ceilings = measure_ceilings(device, dtype)
     report |= {"dtype": str(dtype).removeprefix("torch."), "sms": sms, "ceilings": asdict(ceilings)}
+    report["batch_invariant"] = is_batch_invariant()
     return report, ceilings
 
 
@@ -106,6 +108,8 @@ def print_heading(report: dict[str, Any]) -> None:
     )
     if faster := ceilings["tensor_core_read_gbps"]:
         print(f"Those are the portable tier's plain loads; cuBLAS reads {figure(faster)} GB/s.")
+    if report.get("batch_invariant"):
+        print("hotops ran with batch invariance on.")
     print()
 
 

@@ -61,6 +61,7 @@ def _comparison(report: dict[str, Any], row: dict[str, Any]) -> Comparison:
         report.get("layers") and f"{report['layers']} layers",
         report["kind"] == "vllm" and "in vLLM",
         report.get("quantize") and f"{report['quantize']} weights",
+        report.get("batch_invariant") and "batch-invariant",
         report["dtype"],
         report["device"],
         report["sms"] and f"{report['sms']} SMs",

@@ -4,12 +4,12 @@ That row is the normalised latent, and then the rotated part of the key. A cache
 half as the key of a single head, and its second half as the value, which must lie right behind it.
 """
 
-import os
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from hotops._control import is_batch_invariant
 from hotops._layers.batch import Batch, PagedCache, Pages
 from hotops._layers.dense import AnyNorm, AnyProjection, Norm
 from hotops._ops.latent import head_linear, latent_rope_and_cache
@@ -26,19 +26,15 @@ def _whole_rows(keys: Tensor) -> Tensor:
     return keys.as_strided((*keys.shape[:-1], 2 * keys.shape[-1]), keys.stride())
 
 
-def _is_batch_invariant() -> bool:
-    return os.environ.get("HOTOPS_BATCH_INVARIANT") == "1"
-
-
 def _multiply_heads(x: Tensor, weight: Tensor, out: Tensor, *, transposed: bool = False) -> None:
-    if len(x) <= _MOST_TOKENS_BY_HEAD or _is_batch_invariant():
+    if len(x) <= _MOST_TOKENS_BY_HEAD or is_batch_invariant():
         head_linear(x, weight, transposed=transposed, out=out)
     else:
         torch.bmm(x.transpose(0, 1), weight if transposed else weight.mT, out=out.transpose(0, 1))
 
 
 def is_worth_expanding(batch: Batch) -> bool:
-    if batch.cu_seqlens is None or not batch.longest_context or _is_batch_invariant():
+    if batch.cu_seqlens is None or not batch.longest_context or is_batch_invariant():
         return False
     return len(batch.positions) >= _LEAST_TOKENS_TO_EXPAND * (len(batch.cu_seqlens) - 1)
 
