@@ -192,6 +192,10 @@ def generate(llm, token_lists, tokens=12):
     return llm.generate(requests, greedy(tokens), use_tqdm=False)
 
 
+def logprobs_of(output):
+    return [(id, x.logprob) for row in output.outputs[0].logprobs for id, x in row.items()]
+
+
 @torch.no_grad()
 def assert_right(saved, outputs, tolerance=2e-4, is_greedy=True):
     """Each token is the likeliest after its own text, and has transformers' log-probability."""

@@ -26,6 +26,7 @@ from vllm_host.engines import (
     checkpoint,
     engine,
     generate,
+    logprobs_of,
     packs_weights,
     prompts,
     report_of,
@@ -202,11 +203,8 @@ def test_a_pooling_model_gives_the_last_hidden_state(tmp_path, family):
 
 
 def test_batch_invariance_holds_in_chunks_among_other_requests(tmp_path):
-    def logprobs(output):
-        return [(id, x.logprob) for row in output.outputs[0].logprobs for id, x in row.items()]
-
     saved, texts = checkpoint(tmp_path, HYBRID), prompts([5, 29, 33])
     options = dict(max_num_batched_tokens=40, enable_prefix_caching=False)
     with _control.settings(batch_invariant=True), engine(saved, **options) as llm:
         alone, among = (generate(llm, some, 4)[-1] for some in (texts[-1:], texts))
-    assert logprobs(alone) == logprobs(among)
+    assert logprobs_of(alone) == logprobs_of(among)

@@ -11,11 +11,14 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.core.sched.scheduler import Scheduler
 
 from hotops import PackedWeight, _control
-from hotops._bench import vllm_drafts, vllm_pair
+from hotops._bench import vllm_drafts, vllm_pair, vllm_worker
 from hotops._cli import main
 from hotops._loading import draft_head
+from hotops._models.published import as_published
+from hotops._models.shapes import SHAPES, shape_config
 from hotops._vllm import adoption, coverage
 from hotops._vllm.report import BLOCKS, DRAFTING, HEAD, VERIFYING, WHOLE, Report
+from loading.packed_models import small_shape
 from loading.quantised_samples import SAMPLES, needs_samples
 from vllm_host.drafts import (
     DRAFTS,
@@ -32,12 +35,14 @@ from vllm_host.engines import (
     HYBRID,
     ON_CUDA,
     PLAIN_ACTIVATIONS,
+    Checkpoint,
     assert_all_ours,
     assert_right,
     checkpoint,
     cuda_only,
     engine,
     generate,
+    logprobs_of,
     prompts,
     quantised,
     report_of,
@@ -287,6 +292,18 @@ def test_a_seed_gives_the_same_text_with_and_without_drafts(tmp_path):
         assert llm.collective_rpc(accepted_counts) == [EVERY_COUNT]
 
 
+def test_drafts_change_no_bit_under_batch_invariance(tmp_path):
+    saved = with_mtp_layer(slowly_decaying(checkpoint(tmp_path, HYBRID)))
+    texts, options = prompts([1, 28, 5]), dict(enforce_eager=True, enable_prefix_caching=False)
+    with _control.settings(batch_invariant=True):
+        with engine(saved, **options) as llm:
+            plain = generate(llm, texts, 8)
+        with engine(saved, speculative_config=MTP, max_num_batched_tokens=20, **options) as llm:
+            assert_drafter_is_ours(llm, "moe")
+            drafted = assert_drafts_change_nothing(llm, saved, texts, 8)
+    assert list(map(logprobs_of, drafted)) == list(map(logprobs_of, plain))
+
+
 def test_the_benchmarks_acceptance_is_three_tokens_per_step(tmp_path):
     saved, texts = with_mtp_layer(checkpoint(tmp_path, "qwen3_5_text")), prompts([5, 9])
     drafts = dict(vllm_drafts.SPECULATIVE_CONFIG)
@@ -294,6 +311,27 @@ def test_the_benchmarks_acceptance_is_three_tokens_per_step(tmp_path):
         llm.collective_rpc(plant_drafts, args=([], []))
         assert_right(saved, generate(llm, texts, 10), is_greedy=False)
         assert llm.collective_rpc(accepted_counts) == [[2]]
+
+
+@pytest.mark.parametrize(("format", "encodings"), [("fp8", {"e4m3"}), ("nvfp4", set())])
+def test_the_benchmarks_quantised_shapes_draft(tmp_path, monkeypatch, format, encodings):
+    def drafters_encodings(worker):
+        weights = worker.model_runner.get_draft_model().model.layers.parameters()
+        return {x.encoding for x in weights if isinstance(x, PackedWeight)}
+
+    name = f"qwen3.6-35b-a3b-{format}"
+    monkeypatch.setitem(SHAPES, name, small_shape(name))
+    published = as_published(shape_config(name, None))
+    vllm_drafts.add_mtp_layer(name, published)
+    published.save_pretrained(tmp_path)
+    options = dict(load_format=vllm_worker.RANDOM_WEIGHTS, dtype="bfloat16", enforce_eager=True)
+    drafts = dict(vllm_drafts.SPECULATIVE_CONFIG)
+    with engine(Checkpoint(str(tmp_path), None), speculative_config=drafts, **options) as llm:
+        assert_all_ours(llm)
+        assert_drafter_is_ours(llm, "moe")
+        assert llm.collective_rpc(drafters_encodings) == [encodings]
+        (output,) = generate(llm, prompts([9]), 7)
+    assert all(-10 < logprob < 0 for _, logprob in logprobs_of(output))
 
 
 def test_the_benchmark_gives_both_engines_drafts_and_says_so(tmp_path, monkeypatch, capfd):
