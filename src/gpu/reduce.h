@@ -28,6 +28,20 @@ HOTOPS_DEVICE T lane_sum(T value, int lanes = kGroupLanes) {
   return value;
 }
 
+// The same for each of several values, in step, or the compiler may wait for every shuffle in turn.
+template <int N>
+HOTOPS_DEVICE void lane_sum_each(float (&values)[N], int lanes) {
+#pragma unroll
+  for (int mask = kGroupLanes / 2; mask > 0; mask /= 2) {
+    if (mask >= lanes) continue;
+    float others[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) others[i] = shuffle_xor(values[i], mask);
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] += others[i];
+  }
+}
+
 HOTOPS_DEVICE float lane_max(float value, int lanes = kGroupLanes) {
 #pragma unroll
   for (int mask = kGroupLanes / 2; mask > 0; mask /= 2) {

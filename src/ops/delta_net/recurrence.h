@@ -48,7 +48,8 @@ HOTOPS_DEVICE void add_products(float& sum, const Floats<N>& a, const Floats<N>&
 // q(i) and k(i) give the lane's packs. The whole group must call it.
 template <class Columns, class Query, class Key>
 HOTOPS_DEVICE KeyScalars key_scalars(Query q, Key k, float scale, bool l2norm = true) {
-  float qq = 0, kk = 0, qk = 0;
+  float sums[3] = {};
+  auto& [qq, kk, qk] = sums;
 #pragma unroll
   for (int i = 0; i < Columns::kPacks; ++i) {
     const auto query = q(i), key = k(i);
@@ -56,10 +57,9 @@ HOTOPS_DEVICE KeyScalars key_scalars(Query q, Key k, float scale, bool l2norm = 
     add_products(kk, key, key);
     add_products(qk, query, key);
   }
-  qq = lane_sum(qq, Columns::kLanes);
-  kk = lane_sum(kk, Columns::kLanes);
+  lane_sum_each(sums, Columns::kLanes);
   return {l2norm ? scale * rsqrtf(qq + kL2NormEps) : scale, l2norm ? rsqrtf(kk + kL2NormEps) : 1,
-          lane_sum(qk, Columns::kLanes)};
+          qk};
 }
 
 // What a token makes of some rows. q and k are in shared memory, and the whole group must call it.
@@ -71,7 +71,8 @@ struct RowSteps {
   template <class Columns>
   HOTOPS_DEVICE RowSteps(const Columns (&rows)[Rows], const float* q, const float* k,
                          const KeyScalars& scalars, const RowInput (&inputs)[Rows]) {
-    float recalled[Rows] = {}, read[Rows] = {};
+    float sums[2 * Rows] = {};
+    float *const recalled = sums, *const read = sums + Rows;
 #pragma unroll
     for (int i = 0; i < Columns::kPacks; ++i) {
       const auto query = Columns::pack_of(q, i), key = Columns::pack_of(k, i);
@@ -81,15 +82,14 @@ struct RowSteps {
         add_products(read[r], rows[r].packs[i], query);
       }
     }
+    lane_sum_each(sums, Columns::kLanes);
 #pragma unroll
     for (int r = 0; r < Rows; ++r) {
       const auto [decay, rate, value] = inputs[r];
-      const float lacking =
-          fmaf(-decay * scalars.key_scale, lane_sum(recalled[r], Columns::kLanes), value);
+      const float lacking = fmaf(-decay * scalars.key_scale, recalled[r], value);
       decays[r] = decay;
       deltas[r] = lacking * (rate * scalars.key_scale);
-      outputs[r] = scalars.query_scale *
-                   fmaf(decay, lane_sum(read[r], Columns::kLanes), deltas[r] * scalars.overlap);
+      outputs[r] = scalars.query_scale * fmaf(decay, read[r], deltas[r] * scalars.overlap);
     }
   }
 

@@ -14,6 +14,10 @@ struct alignas(16) TokenScalars {
 };
 static_assert(sizeof(TokenScalars) == TokenRule::kScalars * sizeof(float));
 
+// Its first lane's value. Unless the compiler can see that a group stays together, it keeps a
+// second copy of each run of shuffles, and waits for them one at a time.
+HOTOPS_DEVICE int uniform(int value) { return shuffle(value, 0); }
+
 // In shared memory, padded with zeros.
 template <class Columns>
 struct StagedInputs {
@@ -24,17 +28,17 @@ struct StagedInputs {
   TokenScalars scalars;
 };
 
-// A team of threads calls it. The lanes of a row take a token at a time.
+// The block's last `threads` call it. The lanes of a row take a token at a time.
 template <class T, class Columns>
 HOTOPS_DEVICE void stage(StagedInputs<Columns>* staged, const DeltaRuleProblem& p, int64_t first,
-                         int tokens, int head, int first_row) {
+                         int tokens, int head, int first_row, int threads) {
   using P = typename Columns::Packed;
   constexpr int kLanes = Columns::kLanes;
   constexpr int kLaneValues = TokenRule{kLanes}.rows() / kLanes;
   const int key_head = head / p.heads_per_key();
   const int own_value = thread_index() % kLanes * kLaneValues;
-  for (int base = thread_index() % kTeam / kGroupLanes * (kGroupLanes / kLanes); base < tokens;
-       base += kTeam / kLanes) {
+  for (int base = uniform((thread_index() - (thread_count() - threads)) / kLanes); base < tokens;
+       base += threads / kLanes) {
     const int own = base + lane_index() / kLanes;
     const int64_t token = first + lesser(own, tokens - 1);
     // Every load is on its way before any is used.
@@ -96,9 +100,10 @@ HOTOPS_DEVICE void move_row(const DeltaRuleProblem& p, float* row, Columns& held
   }
 }
 
-// With two teams of threads, the second stages each chunk while the first applies the one before.
+// With several teams of threads, the others stage each chunk while the first applies the one
+// before.
 template <class T, class Columns>
-__global__ void __launch_bounds__(2 * kTeam, TokenRule::kResidentBlocks / 2)
+__global__ void __launch_bounds__(TokenRule::kResidentBlocks* kTeam, 1)
     apply_tokens(DeltaRuleProblem p, int chunk) {
   constexpr int kBlockRows = TokenRule{Columns::kLanes}.rows();
   const unsigned slabs = ceil_div(p.value_size, kBlockRows);
@@ -106,7 +111,7 @@ __global__ void __launch_bounds__(2 * kTeam, TokenRule::kResidentBlocks / 2)
   const int head = static_cast<int>(blockIdx.x / slabs % p.value_heads);
   const int64_t sequence = blockIdx.x / slabs / p.value_heads;
   const int rows = lesser(kBlockRows, p.value_size - first_row);
-  const int my_row = thread_index() / Columns::kLanes * kRows;  // past the last in a second team
+  const int my_row = thread_index() / Columns::kLanes * kRows;  // past the last in the other teams
   await_previous_kernel();
 
   const int64_t begin = p.sequences.start(sequence);
@@ -134,15 +139,17 @@ __global__ void __launch_bounds__(2 * kTeam, TokenRule::kResidentBlocks / 2)
 
   const int lead = thread_count() > kTeam ? chunk : 0;  // of the staging, in tokens
   auto* const buffers = shared_memory<StagedInputs<Columns>>();
+  const int team = uniform(thread_index() / kTeam);
   int buffer = 0;
   for (int64_t first = begin - lead; first < end; first += chunk, buffer ^= lead) {
     block_barrier();
-    if (thread_index() >= thread_count() - kTeam && first + lead < end) {
+    if ((lead == 0 || team > 0) && first + lead < end) {
       stage<T>(buffers + (buffer ^ lead), p, first + lead,
-               static_cast<int>(lesser(end - first - lead, chunk)), head, first_row);
+               static_cast<int>(lesser(end - first - lead, chunk)), head, first_row,
+               greater(thread_count() - kTeam, kTeam));
     }
     if (lead == 0) block_barrier();
-    if (first < begin || thread_index() >= kTeam) continue;
+    if (first < begin || team > 0) continue;
 
     const int tokens = static_cast<int>(lesser(end - first, chunk));
     T* out = p.out.at<T>(first, head) + first_row + my_row;

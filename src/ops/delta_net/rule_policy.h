@@ -81,7 +81,7 @@ inline std::vector<DeltaRulePolicy> candidates(const Hardware& hardware,
     DeltaRulePolicy policy;
     policy.threads = teams * TokenRule::kThreads;
     policy.registers = 128;
-    policy.shared_bytes = teams * chunk * rule.token_floats() * 4;
+    policy.shared_bytes = lesser(teams, 2) * chunk * rule.token_floats() * 4;
     policy.why = "token by token, with the state in registers";
     policy.invariant = pack == step_pack;
     policy.chunk = chunk;
@@ -89,9 +89,10 @@ inline std::vector<DeltaRulePolicy> candidates(const Hardware& hardware,
     policy.pack = pack;
     by_token.push_back(policy);
   };
-  // With no other blocks to hide the wait for a chunk, a second team of threads stages the next.
+  // With no other blocks to hide the wait for a chunk, more teams of threads stage the next.
   const int64_t blocks =
       shape.sequence_count * shape.value_heads * ceil_div(shape.value_size, rule.rows());
+  if (blocks <= hardware.sms && shape.tokens > 32 * shape.sequence_count) add_by_token(32, 3);
   if (blocks <= 2 * hardware.sms && shape.tokens > 16 * shape.sequence_count) add_by_token(16, 2);
   for (const int chunk : {16, 8}) add_by_token(chunk, 1);
   if (shape.dtype == DType::float32 || !shape.aligned) return by_token;
