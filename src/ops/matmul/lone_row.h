@@ -72,12 +72,11 @@ class StagedRow {
     }
   }
 
-  HOTOPS_DEVICE Chunk chunk(int index) const { return chunks_[index]; }
+  HOTOPS_DEVICE const Chunk* chunk(int index) const { return chunks_ + index; }
 
-  // This lane's part of a chunk, as a B fragment.
-  HOTOPS_DEVICE uint2 fragment(int index) const {
-    const auto* words = reinterpret_cast<const uint32_t*>(values_) + 8 * index + lane_index() % 4;
-    return {words[0], words[4]};
+  // This lane's part of a chunk, as a B fragment, is this word and the fourth after it.
+  HOTOPS_DEVICE const uint32_t* fragment(int index) const {
+    return reinterpret_cast<const uint32_t*>(values_) + 8 * index + lane_index() % 4;
   }
 
  private:
@@ -139,43 +138,79 @@ struct LoneRowLaunch {
 template <Encoding Kind>
 class LoneRowSlab {
  public:
-  // A null slab gives zeros. This may come before the wait for the previous kernel.
-  HOTOPS_DEVICE LoneRowSlab(const LoneRowLaunch& plan, const char* slab)
+  // A lane's places pass through shuffles, or the compiler would derive them anew in every step.
+  HOTOPS_DEVICE explicit LoneRowSlab(const LoneRowLaunch& plan)
       : format_(plan.format),
-        slab_(slab),
-        ring_(shared_memory<char>() + plan.rings_at + group_index() * plan.ring_bytes),
         first_(plan.first_step()),
-        end_(slab != nullptr ? plan.end_step() : 0) {
+        steps_(plan.end_step() - first_),
+        offset_(first_ * kStepBytes + lane_index() * kPackBytes) {
+    char* const ring = shared_memory<char>() + plan.rings_at + group_index() * plan.ring_bytes;
+    const auto place = [&](int offset) { return held_in_register(ring + offset, lane_index()); };
+    const auto held = [](int value) { return shuffle(value, lane_index()); };
+    codes_to_ = place(swizzled(lane_index() * kPackBytes));
+    codes_from_ =
+        place(swizzled((lane_index() % 4 + 4 * half()) * kSlabLineBytes + row_quad() * kPackBytes));
+
     // The first lanes copy a step's scales, and those of the other half its zero points.
-    const int offset = lane_index() % 16 * kPackBytes;
-    factor_bytes_ = half() == 0 ? kSlabRows * format_.scale_bytes : kSlabRows;
-    const bool copies =
-        (half() == 0 || format_.zero_points >= 0) &&
-        offset < factor_bytes_ * greater(LoneRowTile::kStepColumns >> format_.group_shift, 1);
-    factors_ = copies ? offset + (half() == 0 ? 0 : format_.zero_points) : -1;
+    const bool copies_scales = !is_integer(Kind) || half() == 0;
+    const int own = lane_index() % (is_integer(Kind) ? 16 : kGroupLanes) * kPackBytes;
+    const int shift = copies_scales ? format_.scale_bytes / 2 : 0;  // from a row's to a group's
+    const int plane = copies_scales ? 0 : format_.zero_points;
+    factor_bytes_ = kSlabRows << shift;
+    factor_group_ = held(own / kSlabRows >> shift);
+    factor_offset_ = held(plane + (own & (factor_bytes_ - 1)) - format_.codes);
+    factors_to_ = place((copies_scales ? kStepBytes : kZeroPointsAt) + own);
+    copies_factors_ =
+        plane >= 0 && factor_group_ <= (LoneRowTile::kStepColumns - 1) >> format_.group_shift;
+
+    const int quad =
+        (own_chunk() * LoneRowTile::kChunkColumns >> format_.group_shift) * 4 + row_quad();
+    scales_from_ = place(kStepBytes + quad * 4 * format_.scale_bytes);
+    if (is_integer(Kind)) zero_points_from_ = place(kZeroPointsAt + quad * 4);
+  }
+
+  // Asks for the first codes, which may come before the wait for the previous kernel. A null slab
+  // gives zeros.
+  HOTOPS_DEVICE void start(const char* slab) {
+    if (slab == nullptr) {
+      steps_ = 0;
+      return;
+    }
+    codes_ = slab + format_.codes;
 #pragma unroll 1
-    for (int i = 0; i < kStages; ++i) fetch(first_ + i, ring_ + i * kStageBytes);
-    if (slab != nullptr && format_.row_scales >= 0 && lane_index() == 0)
-      prefetch_line(slab + format_.row_scales);
+    for (int i = 0; i < kStages; ++i) {
+      if (i < steps_) fetch(i * kStageBytes);
+      commit_copies();
+    }
+    if (format_.row_scales >= 0 && lane_index() == 0) prefetch_line(slab + format_.row_scales);
   }
 
   // Leaves the sums, times `factor`, in the group's place.
   HOTOPS_DEVICE void multiply(const StagedRow& x, float factor = 1) {
-    const bool has_row_scale = slab_ != nullptr && format_.row_scales >= 0;
-    const int row = 4 * row_quad() + lane_index() % 4;
-    const float row_scale =
-        has_row_scale ? reinterpret_cast<const float*>(slab_ + format_.row_scales)[row] : 1;
+    float row_scale = 1;
+    if (steps_ > 0 && format_.row_scales >= 0) {
+      const char* row_scales = codes_ + (format_.row_scales - format_.codes);
+      row_scale = reinterpret_cast<const float*>(row_scales)[own_row()];
+    }
+    const int column = lane_index() / 4;  // of B
+    const uint32_t* fragment =
+        held_in_register(x.fragment(8 * first_ + chunk_of(column / 2, column % 2)), lane_index());
+    const StagedRow::Chunk* chunk =
+        held_in_register(x.chunk(8 * first_ + own_chunk()), lane_index());
     Floats<4> sums{};
-    char* stage = ring_;
+    int stage = 0;
 #pragma unroll 1
-    for (int step = first_; step < end_; ++step) {
+    for (int left = steps_; left > 0; --left) {
       await_copies<kStages - 1>();
       warp_barrier();
-      const Step held = read(stage, step);
+      const Step held = read(stage);
       warp_barrier();
-      fetch(step + kStages, stage);
-      add_step(sums, held, x, step);
-      stage = stage == ring_ + (kStages - 1) * kStageBytes ? ring_ : stage + kStageBytes;
+      if (left > kStages) fetch(stage);
+      commit_copies();
+      add_step(sums, held, {fragment[0], fragment[4]}, *chunk);
+      fragment += LoneRowTile::kStepColumns / 2;
+      chunk += 8;
+      stage = stage == (kStages - 1) * kStageBytes ? 0 : stage + kStageBytes;
     }
     // Each exchange halves the rows that a lane is left with.
     const auto exchange = [](float even, float odd, int bit) {
@@ -184,7 +219,7 @@ class LoneRowSlab {
     };
     float total = exchange(exchange(sums[0], sums[1], 1), exchange(sums[2], sums[3], 1), 2);
     total += shuffle_xor(total, kGroupLanes / 2);
-    if (half() == 0) sums_of_group(group_index())[row] = total * row_scale * factor;
+    if (half() == 0) sums_of_group(group_index())[own_row()] = total * row_scale * factor;
   }
 
  private:
@@ -203,6 +238,7 @@ class LoneRowSlab {
 
   HOTOPS_DEVICE static int half() { return lane_index() / 16; }
   HOTOPS_DEVICE static int row_quad() { return lane_index() / 4 % 4; }
+  HOTOPS_DEVICE static int own_row() { return lane_index() % kSlabRows; }
 
   // The chunk of a step that a half of the group has in its `product`-th product.
   HOTOPS_DEVICE static int chunk_of(int product, int half) {
@@ -214,54 +250,38 @@ class LoneRowSlab {
   // Lines two apart would share their banks.
   HOTOPS_DEVICE static int swizzled(int offset) { return offset ^ (offset >> 2 & 2 * kPackBytes); }
 
-  HOTOPS_DEVICE int group_of(int column) const {
-    return lesser(column >> format_.group_shift, format_.last_group);
-  }
-
-  HOTOPS_DEVICE void fetch(int step, char* stage) const {
-    if (step < end_) {
-      const int own = lane_index() * kPackBytes;
-      const int start = step * kStepBytes + own;
+  // The next step that has not been asked for.
+  HOTOPS_DEVICE void fetch(int stage) {
+    const int bytes_left = format_.code_bytes - offset_;
 #pragma unroll
-      for (int i = 0; i < kStepBytes; i += kPackStride) {
-        copy_async(stage + swizzled(own) + i, slab_ + format_.codes + start + i,
-                   start + i < format_.code_bytes);
-      }
-      if (factors_ >= 0) {
-        copy_async(stage + (half() == 0 ? kStepBytes : kZeroPointsAt) + own % 256,
-                   slab_ + factors_ + group_of(step * LoneRowTile::kStepColumns) * factor_bytes_,
-                   true);
-      }
-    }
-    commit_copies();
+    for (int i = 0; i < kStepBytes; i += kPackStride)
+      copy_async(codes_to_ + stage + i, codes_ + offset_ + i, i < bytes_left);
+    const int column = static_cast<uint32_t>(offset_) / kStepBytes * LoneRowTile::kStepColumns;
+    const int group = lesser((column >> format_.group_shift) + factor_group_, format_.last_group);
+    if (copies_factors_)
+      copy_async(factors_to_ + stage, codes_ + (group * factor_bytes_ + factor_offset_), true);
+    offset_ += kStepBytes;
   }
 
-  HOTOPS_DEVICE Step read(const char* stage, int step) const {
-    const int own =
-        swizzled((lane_index() % 4 + 4 * half()) * kSlabLineBytes + row_quad() * kPackBytes);
+  HOTOPS_DEVICE Step read(int stage) const {
     Step held;
 #pragma unroll
     for (int i = 0; i < kPacks; ++i)
-      held.codes[i] = *reinterpret_cast<const uint4*>(stage + own + i * kPackStride);
-
-    const int first_column = step * LoneRowTile::kStepColumns;
-    const int group = group_of(first_column + own_chunk() * LoneRowTile::kChunkColumns);
-    const int quad = (group - group_of(first_column)) * 4 + row_quad();
+      held.codes[i] = *reinterpret_cast<const uint4*>(codes_from_ + stage + i * kPackStride);
     if constexpr (Kind == Encoding::e2m1) {
-      held.scales[0] = reinterpret_cast<const uint32_t*>(stage + kStepBytes)[quad];
+      held.scales[0] = *reinterpret_cast<const uint32_t*>(scales_from_ + stage);
     } else {
-      const bool is_wide = kPacks == 4 && format_.scale_dtype == DType::float32;
-      const auto* scales = reinterpret_cast<const uint2*>(stage + kStepBytes);
+      // Scales of 16 bits leave the second half unused.
 #pragma unroll
       for (int i = 0; i < kPacks / 2; ++i) {
-        const uint2 words = scales[is_wide ? 2 * quad + i : quad];
+        const uint2 words = reinterpret_cast<const uint2*>(scales_from_ + stage)[i];
         held.scales[2 * i] = words.x;
         held.scales[2 * i + 1] = words.y;
       }
     }
     held.zero_points = 0x01010101U << (code_bits(Kind) - 1);
     if (is_integer(Kind) && format_.zero_points >= 0)
-      held.zero_points = reinterpret_cast<const uint32_t*>(stage + kZeroPointsAt)[quad];
+      held.zero_points = *reinterpret_cast<const uint32_t*>(zero_points_from_ + stage);
     return held;
   }
 
@@ -314,21 +334,18 @@ class LoneRowSlab {
     }
   }
 
-  HOTOPS_DEVICE void add_step(Floats<4>& sums, const Step& step, const StagedRow& x,
-                              int index) const {
-    const int column = lane_index() / 4;  // of B
-    uint2 inputs = x.fragment(8 * index + chunk_of(column / 2, column % 2));
+  HOTOPS_DEVICE void add_step(Floats<4>& sums, const Step& step, uint2 inputs,
+                              StagedRow::Chunk chunk) const {
     if constexpr (Kind == Encoding::e4m3) {  // It is decoded in the order of its bytes.
       inputs = {(inputs.x & 0xffff) | inputs.y << 16, inputs.x >> 16 | (inputs.y & 0xffff0000)};
     }
-    const StagedRow::Chunk chunk = x.chunk(8 * index + own_chunk());
 
     float products[2][4] = {};
 #pragma unroll
     for (int product = 0; product < 4; ++product) {
       const uint4& codes = step.codes[kPacks == 4 ? product : product / 2];
       const int nibble = kPacks == 4 ? 0 : product % 2;
-      const bool is_own = column / 2 == product;
+      const bool is_own = lane_index() / 8 == product;
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         uint32_t a[4];
@@ -351,11 +368,18 @@ class LoneRowSlab {
   }
 
   const LoneRowFormat& format_;
-  const char* slab_;
-  char* ring_;
-  int first_, end_;
-  int factors_;       // where in the slab this lane copies from for the first group, or -1
-  int factor_bytes_;  // from there to the next group's
+  int first_, steps_;
+  const char* codes_ = nullptr;  // of the slab
+  int offset_;                   // from there to this lane's first pack of the next fetch
+
+  // This lane's places in the ring's first stage.
+  char *codes_to_, *factors_to_;
+  const char *codes_from_, *scales_from_, *zero_points_from_ = nullptr;
+
+  bool copies_factors_;
+  int factor_group_;   // among those of a step
+  int factor_offset_;  // from the codes to this lane's pack of the first group's factors
+  int factor_bytes_;   // from there to the next group's
 };
 
 // Calls body(element, constant) for a dtype and one of the encodings that LoneRowFormat takes.

@@ -131,7 +131,8 @@ __global__ void __launch_bounds__(LoneRowTile::kMostThreads, 1)
   const bool is_plain = band.column < a.columns && (a.plain_parts >> part & 1) != 0;
   const char* codes = static_cast<const char*>(a.weights.parts[part].weight) +
                       (band.row - a.weights.parts[part].first_row) / kSlabRows * a.slab_bytes;
-  LoneRowSlab<Kind> slab(plan, band.column < a.columns && !is_plain ? codes : nullptr);
+  LoneRowSlab<Kind> slab(plan);
+  slab.start(band.column < a.columns && !is_plain ? codes : nullptr);
   if (is_plain && plan.first_step() == 0 && lane_index() < kSlabRows) {
     prefetch(a.weights.row<T>(lesser(band.row + lane_index(), band.last_row)),
              plan.depth * sizeof(T));

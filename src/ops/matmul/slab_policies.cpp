@@ -98,6 +98,11 @@ void add_for_lone_rows(Launches& launches, const Hardware& hardware, const SlabW
   const int split = lesser(largest_power_of_two(groups / even), most_split);
   const bool halves = !work.gated && even % 2 == 0 && even * split > kMostGroups;
   if (work.matrices == 1 && even <= groups) launches.add_lone_row(halves ? even / 2 : even, split);
+  // Where experts overflow a wave, shorter groups end the next sooner. For Qwen3.6's four tokens, a
+  // layer gained 0.9 us with eight bits, and lost 2.4 with four.
+  const bool overflows = work.matrices > 1 && even * split >= LoneRowTile::kMostGroups;
+  if (overflows && work.needs.bits == 8 && split == 2 && 2 * split <= most_split)
+    launches.add_lone_row(kUsualGroups / split, 2 * split);
   launches.add_lone_row(kUsualGroups / split, split);
   if (2 * split <= most_split) launches.add_lone_row(kUsualGroups / split, 2 * split);
   if (split > 1) launches.add_lone_row(2 * kUsualGroups / split, split / 2);

@@ -26,15 +26,6 @@ __global__ void __launch_bounds__(LoneRowTile::kMostThreads, 1)
   const int k = slot - (p.shared ? 1 : 0);
   const T* input = p.x.at<T>(token);
 
-  // Loads return in their order, so x is asked for before the weights where it can be.
-  int expert = 0;
-  Pack<T> first_pack;
-  if (k >= 0) {
-    await_previous_kernel();
-    first_pack = StagedRow::pack_of(input, plan.depth, 8 * thread_index());
-    expert = find_expert(p, token, k, words);
-    if (expert < 0) return;
-  }
   const bool is_up = plan.band() >= tile_slabs;
   const int first_column = tile * tile_slabs * kSlabRows;
   const int band_column = first_column + (plan.band() - (is_up ? tile_slabs : 0)) * kSlabRows;
@@ -44,14 +35,23 @@ __global__ void __launch_bounds__(LoneRowTile::kMostThreads, 1)
   const auto row = static_cast<uint32_t>(alternate ? 2 * first_column + plan.band() * kSlabRows
                                                    : band_column + (is_up && k >= 0 ? p.width : 0));
   const bool has_rows = alternate ? row < 2 * p.width : band_column < p.width;
-  LoneRowSlab<Kind> slab(plan, has_rows ? view.slab(expert, row) : nullptr);
-  if (k < 0) {
-    await_previous_kernel();
-    first_pack = StagedRow::pack_of(input, plan.depth, 8 * thread_index());
-  }
+  const char* const first_slab = has_rows ? view.slab(0, row) : nullptr;  // of expert 0
+  const int64_t expert_bytes = has_rows ? view.expert_bytes : 0;
+  LoneRowSlab<Kind> slab(plan);
+  if (k < 0) slab.start(first_slab);
+  await_previous_kernel();
+
+  // While the first group routes, the others stage x.
   const StagedRow x = plan.staged_row();
-  x.copy<Kind>(first_pack, input, plan.depth, thread_index(), thread_count());
-  block_barrier();
+  const int routing_threads = k >= 0 && p.routing.logits ? kGroupLanes : 0;
+  if (const int thread = thread_index() - routing_threads; thread >= 0) {
+    x.copy<Kind>(StagedRow::pack_of(input, plan.depth, 8 * thread), input, plan.depth, thread,
+                 thread_count() - routing_threads);
+  }
+  const int expert = k < 0 ? 0 : find_expert(p, token, k, words);
+  if (expert < 0) return;
+  if (k >= 0) slab.start(first_slab + expert * expert_bytes);
+  if (routing_threads == 0) block_barrier();  // Otherwise the routing had one.
   slab.multiply(x);
   block_barrier();
 
@@ -78,7 +78,8 @@ __global__ void __launch_bounds__(Lean ? LoneRowTile::kLeanThreads : LoneRowTile
   const int k = plan.band() < p.topk ? plan.band() : -1;
   const int expert = k < 0 ? 0 : published_expert(p, token, k);
   const WeightView& view = k < 0 ? p.shared_views[0] : p.routed_view;
-  LoneRowSlab<Kind> slab(plan, expert >= 0 ? view.slab(expert, tile * kSlabRows) : nullptr);
+  LoneRowSlab<Kind> slab(plan);
+  slab.start(expert >= 0 ? view.slab(expert, tile * kSlabRows) : nullptr);
   // The residual is older than the up kernel, and the product leaves it no register.
   const int column = tile * kSlabRows + thread_index();
   const bool stores = thread_index() < kSlabRows && column < p.hidden;
