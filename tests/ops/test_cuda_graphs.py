@@ -92,6 +92,7 @@ BRIEF_CALLS = {
     "nothing": lambda: None,
     "rope": lambda: example("rope_and_cache", tokens=1),
     "delta step": lambda: calls.fused_delta_net(bfloat16, [1], sizes=(128, 128), cu_seqlens=None),
+    "merge": lambda: calls.attention(bfloat16, [1024], heads=(16, 2), head_size=256),
 }
 
 
@@ -111,6 +112,26 @@ def test_a_weight_is_not_read_while_an_earlier_kernel_may_write_it(rows, between
         return hotops.linear(x, weight)
 
     expected = run()
+    graph, replayed = capture(run)
+    for _ in range(50):
+        weight.zero_()
+        graph.replay()
+        assert torch.equal(replayed, expected)
+
+
+@pytest.mark.parametrize("sequences", [1, 4])
+def test_a_weight_is_not_read_while_attention_may_write_it(sequences):
+    """The merge of wide heads lets the next kernel start while both of their kernels still run."""
+    call = calls.attention(bfloat16, [8192] * sequences, heads=(16, 2), head_size=256).to("cuda")
+    x = calls.normal(bfloat16, 1, 256).cuda()
+    weight = torch.zeros_like(call["query"])
+
+    def run():
+        call.replace(out=weight).run()
+        return hotops.linear(x, weight.flatten(0, 1))
+
+    expected = run()
+    assert expected.all()
     graph, replayed = capture(run)
     for _ in range(50):
         weight.zero_()

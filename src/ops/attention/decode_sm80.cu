@@ -361,7 +361,7 @@ void run(Call& call, const DecodeProblem& specific, const AttentionPolicy& polic
   const AnyAttention problem = any_attention(specific);
   const Pieces pieces = plan_pieces(call, problem, policy);
   (suits_wide_decode(problem) ? run_wide_decode : run_decode)(call, problem, pieces, policy);
-  merge_pieces(call, problem, pieces);
+  merge_pieces(call, problem, pieces, policy.starts_next_early);
 }
 
 HOTOPS_PROVIDE(decode_attention_kernel, GpuTier::sm80, run);

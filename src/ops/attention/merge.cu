@@ -15,7 +15,9 @@ struct MergeGrid {
 };
 
 template <class T, int Lanes>
-__global__ void __launch_bounds__(kThreads) merge(AnyAttention p, Pieces pieces, MergeGrid grid) {
+__global__ void __launch_bounds__(kThreads)
+    merge(AnyAttention p, Pieces pieces, MergeGrid grid, bool starts_next_early) {
+  if (starts_next_early) let_next_kernel_start();
   const int lane = thread_index() % Lanes;
   const Divisor::Parts block = grid.row_blocks.split(blockIdx.x);
   const Divisor::Parts row = grid.heads.split(block.quotient);
@@ -97,7 +99,8 @@ Pieces plan_pieces(Call& call, const AttentionShape& shape, const AttentionPolic
   return pieces;
 }
 
-void merge_pieces(Call& call, const AnyAttention& problem, const Pieces& pieces) {
+void merge_pieces(Call& call, const AnyAttention& problem, const Pieces& pieces,
+                  bool starts_next_early) {
   if (pieces.values == nullptr) return;
   const int64_t rows = problem.sequences * problem.max_queries * problem.query_heads;
   const int lanes = lanes_for(pieces.most.value(), rows * pieces.columns);
@@ -107,7 +110,8 @@ void merge_pieces(Call& call, const AnyAttention& problem, const Pieces& pieces)
   with_float_type(problem.dtype, [&](auto element) {
     with_constant<1, 2, 4, 16>(lanes, [&](auto constant) {
       launch(call, merge<decltype(element), decltype(constant)::value>, rows * row_blocks,
-             block_of(kThreads), problem, pieces, grid);
+             block_of(kThreads), problem, pieces, grid,
+             starts_next_early && call.lets_next_start_early());
     });
   });
 }

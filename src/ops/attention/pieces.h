@@ -96,6 +96,7 @@ struct Pieces {
 Pieces plan_pieces(Call& call, const AttentionShape& shape, const AttentionPolicy& policy);
 
 // Does nothing after one pass.
-void merge_pieces(Call& call, const AnyAttention& problem, const Pieces& pieces);
+void merge_pieces(Call& call, const AnyAttention& problem, const Pieces& pieces,
+                  bool starts_next_early = false);
 
 }  // namespace hotops::gpu

@@ -15,12 +15,13 @@ struct AttentionPolicy : Policy {
 
   int pack = 1;
   int rows = 0;
-  int lanes = 0;              // portable: the lanes that share a value
-  int splits = 1;             // the most pieces that a context is cut into
-  int piece_keys = 0;         // pieces are multiples of this; in decode, a power of two
-  int stages = 0;             // tensor cores: of keys and values in shared memory
-  int fewest_piece_keys = 0;  // tensor-core prefill: no context is cut finer than this
-  int cluster = 1;            // sm90 prefill: the blocks that a tile is spread over
+  int lanes = 0;                   // portable: the lanes that share a value
+  int splits = 1;                  // the most pieces that a context is cut into
+  int piece_keys = 0;              // pieces are multiples of this; in decode, a power of two
+  int stages = 0;                  // tensor cores: of keys and values in shared memory
+  int fewest_piece_keys = 0;       // tensor-core prefill: no context is cut finer than this
+  int cluster = 1;                 // sm90 prefill: the blocks that a tile is spread over
+  bool starts_next_early = false;  // decode: the merge lets the next kernel start before its wait
 
   std::string describe() const {
     return fields("pack", pack, "rows", rows, "splits", splits, "piece_keys", piece_keys, "stages",
