@@ -82,8 +82,9 @@ bool suits_columns(const Hardware& hardware, const LinearShape& shape) {
 }
 
 ProductPolicy by_columns(const LinearShape& shape) {
-  // More pairs take longer, but leave fewer registers to anything but weights.
-  const int pairs = shape.rows == 1 && shape.weight_bytes() > 14 << 20 ? 4 : 2;
+  // More pairs take longer, but leave fewer registers to anything but weights. On an H200 they
+  // gained 0.9 us on 12 MiB, and lost 0.2 on 8.
+  const int pairs = shape.rows == 1 && shape.weight_bytes() > 10 << 20 ? 4 : 2;
   ProductPolicy policy;
   policy.pack = 8;
   policy.threads = static_cast<int>(round_up(shape.depth / policy.pack, 64));

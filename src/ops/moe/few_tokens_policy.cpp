@@ -17,7 +17,10 @@ std::vector<ProductPolicy> by_expert(const Hardware& hardware, const ExpertsShap
     if (tile == kUnsplitEightTile && !hardware.batch_invariant) continue;
     // On an H200, a lone token's short rows gained 0.7 us from loading less before the wait.
     const bool is_lone_and_short = shape.tokens == 1 && depth <= 512;
-    for (const int stages : {is_lone_and_short ? 2 : 3, 4, is_lone_and_short ? 3 : 2}) {
+    // And four tokens' long rows gained 1.7 us from the smaller blocks, where eight lost 0.9.
+    const bool are_few_and_long = shape.tokens <= 4 && depth > 1024 && !hardware.batch_invariant;
+    const int usual = is_lone_and_short || are_few_and_long ? 2 : 3;
+    for (const int stages : {usual, 4, 5 - usual}) {
       policies.push_back(stream_policy(
           tile, stages, depth, "each expert's weights stream through the tensor cores once"));
       policies.back().prefetch_kib = 8 * prefetch_kib(hardware);  // of the shared expert's w13
