@@ -125,6 +125,13 @@ class Runner(VllmRunner):
             self._drafter_is_eager = graph not in self.speculator.prefill_cudagraph_manager.graphs
         return batch
 
+    def _get_num_drafted_and_verified(self, batch: Any) -> Any:
+        """These statistics take nine launches. Without them, vLLM counts the scheduled drafts."""
+        is_full = batch.num_draft_tokens == batch.num_reqs * self.num_speculative_steps
+        if is_full and self._drafter is not None and self._decoded is not None:
+            return None, None  # A model always has a draft, where a lookup may have none.
+        return super()._get_num_drafted_and_verified(batch)
+
     def _forget_batch(self) -> None:
         self._decoded, self.fused.only_ends_are_read = None, False
         self._drafter_is_eager = self._drafter is not None

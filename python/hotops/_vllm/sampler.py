@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from vllm.v1.worker.gpu.sample.sampler import Sampler as VllmSampler
 
-from hotops._ops.sampling import sample
+from hotops._ops.sampling import rejection_sample, sample
 from hotops._vllm import releases
 from hotops._vllm.report import logger
 
@@ -34,13 +34,30 @@ class Sampler(VllmSampler):
     def sample(
         self, logits: Tensor, *batch: Any, return_logprobs: bool = False
     ) -> tuple[Tensor, Tensor]:
+        logits, positions, options = self._prepare(logits, batch)
+        return sample(logits, options.seeds, positions, **options.filters), logits
+
+    def verify(self, logits: Tensor, drafts: Tensor, *batch: Any) -> tuple[Tensor, Tensor]:
+        """For requests with equally many `drafts`: the tokens drawn, and how many of them stand."""
+        width = 1 + drafts.shape[1]
+        logits, positions, options = self._prepare(logits, batch)
+        return rejection_sample(
+            logits.unflatten(0, (-1, width)),
+            drafts,
+            options.seeds[::width],
+            positions[::width],
+            **{name: values[::width] for name, values in options.filters.items()},
+        )
+
+    def _prepare(self, logits: Tensor, batch: Sequence[Any]) -> tuple[Tensor, Tensor, _Options]:
+        """The logits to draw from, and each row's position and options."""
         requests, on_host, positions = releases.sampled_rows(batch)
         options = self._options
         if options is None or options.requests is not requests:
             options = self._options = self._gather(requests, on_host)
         if options.edits_logits:
             logits = self.apply_sampling_params(logits, *batch, skip_top_k_top_p=True)
-        return sample(logits, options.seeds, positions, **options.filters), logits
+        return logits, positions, options
 
     def _gather(self, requests: Tensor, on_host: Any) -> _Options:
         states = self.sampling_states

@@ -1,4 +1,4 @@
-"""Accepts drafts with `hotops.sample`, in place of vLLM's rejection sampler.
+"""Accepts drafts with hotops' sampling ops, in place of vLLM's rejection sampler.
 
 A token is drawn at each position, as plain decoding would draw it, and a draft is accepted if it is
 that token. For greedy drafts, this has the distribution and the acceptance of the ratio test.
@@ -29,6 +29,8 @@ class _Layout(NamedTuple):
     owners: Tensor  # the request of each row of logits
     rows: Tensor  # `[requests, 1 + drafts]`; a request with fewer drafts repeats its last
     is_draft: Tensor  # `[requests, drafts]`
+    places: Tensor  # of the drafts
+    seeds: Tensor
 
 
 class Verifier(RejectionSampler):
@@ -56,23 +58,28 @@ class Verifier(RejectionSampler):
         if len(owners) == len(self._batch.expanded_idx_mapping):  # vLLM has not cut the batch up.
             owners = self._batch.expanded_idx_mapping
         if self._layout is None or self._layout.owners is not owners:
-            self._layout = self._lay_out(owners, cu_rows)
-        _, rows, is_draft = self._layout
-        batch = owners, requests, on_host, positions, inputs, *more
-        tokens, drafts = self.sampler.sample(logits, *batch)[0][rows], inputs[rows[:, 1:]]
-        if self.synthetic_logits is None:
-            is_accepted = (tokens[:, :-1] == drafts) & is_draft
+            self._layout = self._lay_out(owners, cu_rows, requests)
+        layout, batch = self._layout, (owners, requests, on_host, positions, inputs, *more)
+        rows = layout.rows
+        # The usual batch takes one op. At batch 1, the host has little time to spare for more.
+        if len(logits) == rows.numel():
+            drafts, first_positions = inputs.view(rows.shape)[:, 1:], positions[:: rows.shape[1]]
+            tokens, counts = self.sampler.verify(logits, drafts, *batch)
         else:
-            counts = sample(
-                self.synthetic_logits.expand(rows.shape),
-                self.sampler.sampling_states.seeds.gpu[requests],
-                positions[rows[:, 0]],
-            )
-            is_accepted = (rows[:, 1:] - rows[:, :1] <= counts[:, None]) & (drafts >= 0) & is_draft
-            tokens[:, :-1] = torch.where(is_accepted, drafts, tokens[:, :-1])
-        return logits, tokens, is_accepted.cumprod(1).sum(1, dtype=torch.int32).add_(1)
+            drafts = inputs[rows[:, 1:]].where(layout.is_draft, -1)
+            first_positions = positions[rows[:, 0]]
+            tokens = self.sampler.sample(logits, *batch)[0][rows]
+            counts = (tokens[:, :-1] == drafts).cumprod(1).sum(1) + 1
+        if self.synthetic_logits is None:
+            return logits, tokens, counts.int()
 
-    def _lay_out(self, owners: Tensor, cu_rows: Tensor) -> _Layout:
+        most = sample(self.synthetic_logits.expand(rows.shape), layout.seeds, first_positions)
+        is_accepted = (layout.places < most[:, None]) & (drafts >= 0)  # Gaps are at a row's end.
+        torch.where(is_accepted, drafts, tokens[:, :-1], out=tokens[:, :-1])
+        return logits, tokens, is_accepted.sum(1, dtype=torch.int32).add_(1)
+
+    def _lay_out(self, owners: Tensor, cu_rows: Tensor, requests: Tensor) -> _Layout:
         first, end = cu_rows[:-1, None], cu_rows[1:, None]
-        rows = first + torch.arange(1 + self.num_speculative_steps, device=cu_rows.device)
-        return _Layout(owners, rows.minimum(end - 1), rows[:, 1:] < end)
+        places = torch.arange(1 + self.num_speculative_steps, device=cu_rows.device)
+        rows, seeds = first + places, self.sampler.sampling_states.seeds.gpu[requests]
+        return _Layout(owners, rows.minimum(end - 1), rows[:, 1:] < end, places[:-1], seeds)
