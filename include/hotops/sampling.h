@@ -32,4 +32,9 @@ void rejection_sample(Context& context, const Tensor& ids, const Tensor& counts,
                       const Tensor& offsets, const SamplingOptions& options = {},
                       const Tensor& peaks = {});
 
+// Corrects logits that came from a rounded copy of `weight`. Among the tokens whose ids are equal
+// modulo 128, the one with a row's largest logit gets its exact one, x weightᵀ + bias, in place.
+void rescore_logits(Context& context, const Tensor& logits, const Tensor& x, const Tensor& weight,
+                    const Tensor& bias = {});
+
 }  // namespace hotops

@@ -24,7 +24,7 @@ from hotops._ops.moe import (
 )
 from hotops._ops.norm import fused_add_rms_norm, rms_norm
 from hotops._ops.rope import rope_and_cache, rotary_embedding
-from hotops._ops.sampling import rejection_sample, sample
+from hotops._ops.sampling import rejection_sample, rescore_logits, sample
 from hotops._packed import PackedWeight, pack_weight
 from hotops._transformers import PatchReport, patch, unpatch
 
@@ -59,6 +59,7 @@ __all__ = [
     "patch",
     "reference",
     "rejection_sample",
+    "rescore_logits",
     "reshape_and_cache",
     "rms_norm",
     "rope_and_cache",

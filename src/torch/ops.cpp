@@ -203,6 +203,10 @@ void rejection_sample(Context& context, In ids, In counts, In logits, In drafts,
                            peaks);
 }
 
+void rescore_logits(Context& context, In logits, In x, In weight, Maybe bias) {
+  hotops::rescore_logits(context, logits, x, weight, bias);
+}
+
 void pack_weight(Context& context, In out, In codes, In scales, Maybe zero_points, Maybe mins,
                  Maybe super_scales, Maybe super_mins) {
   hotops::pack_weight(context, out, {codes, scales, zero_points, mins, super_scales, super_mins});
@@ -311,6 +315,8 @@ constexpr Op kOps[] = {
      "Tensor(a!) ids, Tensor(b!) counts, Tensor logits, Tensor drafts, Tensor seeds, "
      "Tensor offsets, float temperature, Tensor? temperatures, int top_k, Tensor? top_ks, "
      "float top_p, Tensor? top_ps, float min_p, Tensor? min_ps, Tensor(c!)? peaks"},
+    {"rescore_logits", boxed<rescore_logits>,
+     "Tensor(a!) logits, Tensor x, Tensor weight, Tensor? bias"},
 };
 
 }  // namespace

@@ -436,3 +436,8 @@ def rejection_sample(dtype, sequences, width, vocabulary, **options):
     ids, _ = reference.rejection_sample(drafts=unknown, **arguments)
     is_wrong = torch.arange(width - 1) == torch.arange(sequences)[:, None] % width
     return Call("rejection_sample", **arguments, drafts=ids[:, :-1] + is_wrong)
+
+
+def rescore_logits(dtype, rows, inner, vocabulary, biased=False):
+    product = linear(dtype, rows, inner, vocabulary, biased).arguments
+    return Call("rescore_logits", logits=normal(dtype, rows, vocabulary, scale=2), **product)

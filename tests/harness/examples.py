@@ -66,4 +66,5 @@ def builders(dtype, tokens):
         "fused_delta_net": bound(calls.fused_delta_net, ones, biased=True, fresh=[1]),
         "sample": bound(calls.sample, tokens, 256, **filters),
         "rejection_sample": bound(calls.rejection_sample, tokens, 3, 256, **filters),
+        "rescore_logits": bound(calls.rescore_logits, tokens, 72, 400, biased=True),
     }

@@ -84,14 +84,25 @@ def test_the_rounded_head_follows_the_models(tmp_path, device, monkeypatch):
     add_draft_layer(tmp_path)
     model = hotops.from_pretrained(tmp_path, dtype=torch.bfloat16).to(device)
     assert with_drafts(model, PROMPT.to(device)).shape == (1, 19)
-    head, (first,) = model.lm_head.weight, drafting.draft_head(model).weights
-    assert first.encoding == "int8"
-    assert drafting.draft_head(model).weights[0] is first
+    head, first = model.lm_head.weight, drafting.draft_head(model).rounded
+    assert first.encoding == "int4"
+    assert drafting.draft_head(model).rounded is first
     head.data[7].neg_()
-    (second,) = drafting.draft_head(model).weights
-    step = float(head.detach().abs().max()) / 127
+    second = drafting.draft_head(model).rounded
+    step = float(head.detach().abs().max()) / 7
     torch.testing.assert_close(second.dequantize(), head.data, atol=step, rtol=0)
-    assert drafting.draft_head(model.float()).weights[0] is model.lm_head.weight
+    assert drafting.draft_head(model.float()).rounded is None
+
+
+def test_a_rounded_head_drafts_the_heads_likeliest_tokens(device):
+    """The copy alone would miss many of them."""
+    torch.manual_seed(0)
+    head, bias = torch.randn(20_000, 256).to(device), torch.randn(20_000).to(device)
+    states, rounded = torch.randn(200, 256).to(device), draft_head.rounded_head(head)
+    best = hotops.linear(states, head, bias).argmax(1)
+    assert (hotops.linear(states, rounded, bias).argmax(1) == best).sum() < 180
+    # It is missed only where a rival of its own class comes close, which is one in 128.
+    assert (draft_head.DraftHead(head, bias, rounded)(states).argmax(1) == best).sum() >= 196
 
 
 def layers_states(draft, tokens, states):

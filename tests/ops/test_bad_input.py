@@ -97,6 +97,7 @@ FIRST_AXIS_IS_BOUND = {
     "fused_delta_net": "a b conv_weight a_log dt_bias norm_weight conv_bias has_state",
     "sample": "seeds offsets temperature top_k top_p min_p",
     "rejection_sample": "drafts seeds offsets temperature top_k top_p min_p",
+    "rescore_logits": "x weight bias",
 }
 LAST_AXIS_IS_BOUND = {
     "silu_and_mul": "x",
@@ -119,6 +120,7 @@ LAST_AXIS_IS_BOUND = {
     "gated_delta_rule": "k g beta state",
     "fused_delta_net": "a b conv_state",
     "rejection_sample": "drafts",
+    "rescore_logits": "weight",
 }
 
 

@@ -84,6 +84,7 @@ TOKEN_INPUTS = {
     "rope_and_cache": "query",
     "latent_rope_and_cache": "rows",
     "head_linear": "x",
+    "rescore_logits": "x",
     "paged_attention": "query",
     "flash_attn_with_block_tables": "query",
     "fused_experts": "x",

@@ -196,6 +196,13 @@ CALLS = {
     "rejection_sample": of(
         calls.rejection_sample, sequences=st.integers(1, 4), width=st.integers(1, 4), **draws
     ),
+    "rescore_logits": of(
+        calls.rescore_logits,
+        rows=st.integers(1, 4),
+        inner=sizes(1, 300),
+        vocabulary=sizes(1, 1000),
+        biased=flags,
+    ),
 }
 
 

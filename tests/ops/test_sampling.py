@@ -184,3 +184,19 @@ def test_only_an_unbiased_op_keeps_the_distribution(target, verify, filters):
     statistic, freedom = chi_squared_of_texts(verify, target.device, filters)
     is_likely = statistic < freedom + 5 * (2 * freedom) ** 0.5
     assert is_likely == (verify is hotops.rejection_sample)
+
+
+@pytest.mark.parametrize(
+    ("inner", "vocabulary"),
+    [(64, 1), (37, 127), (8, 129), pytest.param(256, 151_936, marks=large)],
+)
+def test_rescoring(target, dtype, inner, vocabulary):
+    check(target, calls.rescore_logits(dtype, 2, inner, vocabulary, biased=inner < 64))
+
+
+def test_rescoring_gives_ties_to_the_lower_id_and_passes_over_nan(target):
+    logits = torch.zeros(1, 384, device=target.device)
+    logits[0, [1, 130, 258, 259]] = torch.tensor([nan, 2, 2, 1], device=target.device)
+    x, weight = logits.new_ones(1, 8), logits.new_ones(384, 8)
+    assert hotops.rescore_logits(logits, x, weight) is logits
+    assert (logits[0] == 8).nonzero()[:, 0].tolist() == [0, *range(4, 128), 129, 130, 259]

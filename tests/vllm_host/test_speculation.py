@@ -248,17 +248,29 @@ def test_packed_weights(tmp_path):
     assert replays.keys() == EVERY_GRAPH
 
 
+def test_vllms_statistics_count_every_draft(tmp_path):
+    saved = with_mtp_layer(checkpoint(tmp_path, "qwen3_5_text"))
+    with engine(saved, speculative_config=MTP, enforce_eager=True, disable_log_stats=False) as llm:
+        generate(llm, prompts([4, 9]), 5)
+        totals = {x.name: getattr(x, "value", None) for x in llm.get_metrics()}
+    steps, drafts = (totals[f"vllm:spec_decode_num_{name}"] for name in ("drafts", "draft_tokens"))
+    assert drafts == DRAFTS * steps > 0
+
+
 def test_drafts_come_from_a_rounded_head_that_follows_a_reload(tmp_path, monkeypatch):
     def spoil_and_reload(worker):
         drafter = worker.model_runner.get_draft_model()
         rounded, head = drafter.hotops_head.weight, drafter.lm_head.weight
         states = torch.eye(head.shape[1]).to(head)
         rounded._bytes.zero_()
-        assert not drafter.compute_logits(states).any()
+        assert not drafter.compute_logits(states)[:, 128:].any()  # The first are rescored.
         worker.model_runner.on_target_weights_replaced()
         assert drafter.hotops_head.weight is rounded
-        logits, step = drafter.compute_logits(states), float(head.abs().max()) / 127
+        logits, step = drafter.compute_logits(states), float(head.abs().max()) / 7
         torch.testing.assert_close(logits.T, head[: logits.shape[1]], atol=step, rtol=0)
+        alone_in_class = slice(len(head) - 128, 128)
+        assert len(head[alone_in_class]) > 0
+        assert torch.equal(logits.T[alone_in_class], head[alone_in_class])
 
     monkeypatch.setattr(draft_head, "DEVICES", ("cpu", "cuda"))
     monkeypatch.setattr(draft_head, "DTYPES", (torch.float32,))  # in which texts can be compared

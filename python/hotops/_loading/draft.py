@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from hotops._layers.families import family_of
 from hotops._loading.assembly import loaded_weight
-from hotops._loading.draft_head import fingerprint, pays_to_round, rounded_head
+from hotops._loading.draft_head import DraftHead, fingerprint, pays_to_round, rounded_head
 from hotops._loading.hub import Repository
 from hotops._loading.routes import open_safetensors, split_gguf_name
 from hotops._packed import PackedWeight
@@ -38,7 +38,7 @@ class DraftWeights:
         """A GGUF file has no `repository` to read them from."""
         self._repository, self._quantize = repository, quantize
         self._layer: nn.Module | None = None
-        self._head: Tensor | None = None
+        self._head: PackedWeight | None = None
         self._heads_fingerprint: object = None
 
     def layer_like(self, empty: nn.Module, model: Any) -> nn.Module:
@@ -46,14 +46,14 @@ class DraftWeights:
             self._layer = self._filled(empty, model)
         return self._layer.to(model.device, model.dtype).eval()
 
-    def head_like(self, head: Tensor) -> Tensor:
-        """What drafts are drawn with: `head`, or a rounded copy of its values as they are now."""
+    def head_like(self, head: Tensor, bias: Tensor | None) -> DraftHead:
+        """Where that pays, it has a rounded copy of `head`'s values as they are now."""
         current = fingerprint(head) if pays_to_round(head) else None
         if current != self._heads_fingerprint:
             self._head = self._heads_fingerprint = None  # so that two copies are never held
             self._head = None if current is None else rounded_head(head)
             self._heads_fingerprint = current
-        return head if self._head is None else self._head
+        return DraftHead(head, bias, self._head)
 
     def _filled(self, layer: nn.Module, model: Any) -> nn.Module:
         if self._repository is None:

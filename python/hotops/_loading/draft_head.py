@@ -1,19 +1,34 @@
 """A rounded copy of the output head, for an MTP layer in either engine.
 
 On a GPU, reading the head is most of a draft's cost, and a draft only has to be likely.
+The copy finds the likely tokens, and the head itself then gives their logits.
 """
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from hotops._loading.assembly import rounded_weight
 from hotops._ops.linear import linear
+from hotops._ops.sampling import rescore_logits
 from hotops._packed import PackedWeight
 
 DEVICES = ("cuda",)
 DTYPES = (torch.bfloat16, torch.float16)
-# int4 would save a little more time, and lose several times as much in accepted drafts.
-_ENCODING = "int8"
+_ENCODING = "int4"
+
+
+class DraftHead(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    rounded: PackedWeight | None
+
+    def __call__(self, states: Tensor) -> Tensor:
+        if self.rounded is None:
+            return linear(states, self.weight, self.bias)
+        rough = linear(states, self.rounded, self.bias)
+        return rescore_logits(rough, states, self.weight, self.bias)
 
 
 def pays_to_round(head: Tensor) -> bool:

@@ -52,6 +52,7 @@ def op_arguments(random: Random, tokens: int, sizes: Sizes) -> dict[str, dict[st
     found["fused_linear"] = {"x": x, "weights": [weight], "norm_weight": weight[0]}
     low_rank = {"lora_a": [weight[None, :16]], "lora_b": [weight[None, :, :16]]}
     found["lora"] = {"x": x, "y": x, **low_rank}
+    found["rescore_logits"] = {"logits": x.new_zeros(tokens, len(weight)), **found["linear"]}
     found["head_linear"] = {"x": x[:, None], "weight": weight[None]}
     found["embedding"] = {"ids": x.new_zeros(tokens, dtype=torch.int64), "weight": weight}
     found |= _cache_arguments(random, found["flash_attn_with_block_tables"])

@@ -8,6 +8,7 @@ from hotops._ops.missing import require_tensors
 
 _sample = native_op("sample")
 _rejection_sample = native_op("rejection_sample")
+_rescore_logits = native_op("rescore_logits")
 
 
 def _numbers_and_rows(*options: float | Tensor) -> list[float | Tensor | None]:
@@ -66,3 +67,13 @@ def rejection_sample(
     options = _numbers_and_rows(temperature, top_k, top_p, min_p)
     _rejection_sample(ids, counts, logits, drafts, seeds, offsets, *options, peaks)
     return ids, counts
+
+
+def rescore_logits(logits: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Corrects, in place, `logits` that came from a rounded copy of `weight`. Returns them.
+
+    Among the tokens whose ids are equal modulo 128, the one with a row's largest logit gets the
+    value of `linear(x, weight, bias)`.
+    """
+    _rescore_logits(logits, x, weight, bias)
+    return logits

@@ -178,7 +178,8 @@ class _MultiTokenPrediction(_Model):
             raise UnsupportedError("use_mtp is set, but hotops.from_pretrained did not load it")
         self._layer, self._decoder = drafting.draft_decoder(model)
         self._head = drafting.draft_head(model)
-        cost = _bytes_read(self._decoder, *self._head.weights) / _bytes_of_step(model)
+        head = self._head.weight if self._head.rounded is None else self._head.rounded
+        cost = _bytes_read(self._decoder, head) / _bytes_of_step(model)
         super().__init__(self._decoder.config, limit, cost)
 
     def start(self, text: Tensor, live: Tensor, states: list[Tensor]) -> None:
@@ -206,7 +207,7 @@ class _MultiTokenPrediction(_Model):
         joined = linear(torch.cat(halves, 2).flatten(0, 1), layer.eh_proj.weight)
         output = self._decoder(inputs_embeds=joined.unflatten(0, tokens.shape), **inputs)
         state = output.last_hidden_state[:, -1:]
-        return linear(state[:, 0], *self._head.weights, *self._head.biases), [state]
+        return self._head(state[:, 0]), [state]
 
 
 def _bytes_of_step(model: Any) -> float:

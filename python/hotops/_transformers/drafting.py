@@ -3,13 +3,15 @@
 import copy
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from hotops._layers import Projection
 from hotops._transformers.forward import decoder_forward
 from hotops._transformers.subclassing import override, shipped_class
+
+if TYPE_CHECKING:  # That package imports this one.
+    from hotops._loading.draft_head import DraftHead
 
 # The attribute in which a model keeps its `DraftWeights`.
 DRAFT = "_hotops_draft"
@@ -31,10 +33,9 @@ def draft_decoder(model: Any) -> tuple[Any, Any]:
     return layer, decoder
 
 
-def draft_head(model: Any) -> Projection:
-    head = model.lm_head
-    weight = vars(model)[DRAFT].head_like(head.weight)
-    return Projection([weight], [] if head.bias is None else [head.bias])
+def draft_head(model: Any) -> "DraftHead":
+    head: DraftHead = vars(model)[DRAFT].head_like(model.lm_head.weight, model.lm_head.bias)
+    return head
 
 
 def candidate_generator(model: Any, original: Callable[..., Any], **arguments: Any) -> Any:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from hotops._layers import Norm, Projection
+from hotops._layers import Norm
 from hotops._ops.linear import linear
 from hotops._transformers.cache import Past
 from hotops._transformers.graphs import Recording
@@ -83,7 +83,7 @@ class ResidentPrediction(ResidentDrafter):
         self,
         layer: Any,
         reading: Reading,
-        head: Projection,
+        head: Callable[[Tensor], Tensor],
         cache: Any,
         live: Tensor,
         state: Tensor,
@@ -113,8 +113,7 @@ class ResidentPrediction(ResidentDrafter):
         for index in range(count):
             if drafts:  # These keys are overwritten by those of the tokens that are kept.
                 state = self._run(drafts[-1], state, range(index - 1, index))
-            logits = linear(state, *self._head.weights, *self._head.biases)
-            drafts.append(draw(logits, index)[:, None])
+            drafts.append(draw(self._head(state), index)[:, None])
         return drafts
 
     def follow(self, tokens: Tensor, states: Tensor, kept: Tensor) -> None:

@@ -10,7 +10,6 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 
 from hotops._layers import Decoder
 from hotops._layers.obstacles import require
-from hotops._ops.linear import linear
 from hotops._packed import PackedWeight
 from hotops._vllm.conventions import Convention
 from hotops._vllm.forward import FusedForward
@@ -54,9 +53,10 @@ class _DraftHead:
         if self.weight is not None:
             processor._apply_head = self._apply  # vLLM then gathers the ranks' columns.
 
-    def _apply(self, _: nn.Module, x: Tensor, bias: Tensor | None) -> Tensor:
-        assert self.weight is not None
-        return linear(x, self.weight, bias)
+    def _apply(self, head: Any, x: Tensor, bias: Tensor | None) -> Tensor:
+        from hotops._loading.draft_head import DraftHead
+
+        return DraftHead(head.weight, bias, self.weight)(x)
 
 
 @functools.cache  # so that it happens once

@@ -24,7 +24,7 @@ from hotops.reference._moe import (
 )
 from hotops.reference._norm import fused_add_rms_norm, rms_norm
 from hotops.reference._rope import rope_and_cache, rotary_embedding
-from hotops.reference._sampling import rejection_sample, sample
+from hotops.reference._sampling import rejection_sample, rescore_logits, sample
 
 __all__ = [
     "causal_conv1d",
@@ -48,6 +48,7 @@ __all__ = [
     "moe_output_reduce_sum",
     "paged_attention",
     "rejection_sample",
+    "rescore_logits",
     "reshape_and_cache",
     "rms_norm",
     "rope_and_cache",

@@ -5,8 +5,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from hotops.reference._common import ranked, rounded
+from hotops.reference._common import ranked, rounded, wide
 
+_RESCORED_CLASSES = 128
 # torch has no unsigned 64-bit arithmetic; int64 wraps to the same bits.
 _GOLDEN_GAMMA = 0x9E3779B97F4A7C15 - 2**64
 
@@ -89,3 +90,12 @@ def rejection_sample(
     rows = enumerate(logits.unbind(1))
     ids = torch.stack([draw(row, seeds, offsets + place) for place, row in rows], 1)
     return ids, (ids[:, :-1] == drafts).cumprod(1).sum(1) + 1
+
+
+def rescore_logits(logits: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    exact = wide(x) @ wide(weight).T + (0 if bias is None else bias)
+    for first in range(min(logits.shape[1], _RESCORED_CLASSES)):
+        _, places = ranked(logits[:, first::_RESCORED_CLASSES])
+        winners = first + _RESCORED_CLASSES * places[:, :1]
+        logits.scatter_(1, winners, rounded(exact.gather(1, winners), logits))
+    return logits

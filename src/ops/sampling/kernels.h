@@ -72,6 +72,12 @@ struct SampleProblem : SampleShape {
   }
 };
 
+struct RescoreProblem : RescoreShape {
+  View<1> logits, x, weight;  // each then dense
+  View<1> bias;
+};
+
 extern Kernel<SampleProblem, SamplePolicy> sample_kernel;
+extern Kernel<RescoreProblem, RescorePolicy> rescore_kernel;
 
 }  // namespace hotops

@@ -48,4 +48,37 @@ inline std::vector<SamplePolicy> candidates(const Hardware& hardware, const Samp
   return policies;
 }
 
+// rescore_logits finds the best token of each remainder of the ids by this.
+constexpr int kRescoredClasses = 128;
+
+struct RescoreShape : SampleShape {  // `aligned` is of x and the weight
+  int64_t depth = 0;
+
+  std::string describe() const { return SampleShape::describe() + " " + fields("depth", depth); }
+};
+
+struct RescorePolicy : Policy {
+  static constexpr int kMaxThreads = 1024;
+  static constexpr int kBlockClasses = 4;
+
+  int pack = 1;
+
+  std::string describe() const { return fields("pack", pack); }
+};
+
+inline std::vector<RescorePolicy> candidates(const Hardware& hardware, const RescoreShape& shape) {
+  std::vector<RescorePolicy> policies;
+  for (const int threads : {512, 1024, 256}) {
+    RescorePolicy policy;
+    policy.threads = threads;
+    policy.registers = 64;
+    policy.shared_bytes = threads / kGroupLanes * (RescorePolicy::kBlockClasses * 8 + 4);
+    policy.why = "a block searches a few classes of tokens, and multiplies their winners";
+    policy.invariant = threads == 512;
+    policy.pack = pack_length(hardware, shape.dtype, shape.aligned);
+    policies.push_back(policy);
+  }
+  return policies;
+}
+
 }  // namespace hotops

@@ -3,18 +3,23 @@
 namespace hotops {
 
 Kernel<SampleProblem, SamplePolicy> sample_kernel("sample");
+Kernel<RescoreProblem, RescorePolicy> rescore_kernel("rescore");
 
 namespace {
+
+int checked_vocabulary(const Argument& argument, const Tensor& logits) {
+  constexpr int64_t kMaxVocabulary = 1 << 24;
+  const int64_t vocabulary = logits.size(-1);
+  if (vocabulary < 1 || vocabulary > kMaxVocabulary)
+    argument.refuse(text("width ", vocabulary), text("1 to ", kMaxVocabulary));
+  return static_cast<int>(vocabulary);
+}
 
 // The last axis of `logits` is the vocabulary, and its first the sequences.
 SampleProblem checked(const Call& call, const Argument& argument, const Tensor& logits,
                       const Tensor& seeds, const Tensor& offsets, const SamplingOptions& options) {
-  constexpr int64_t kMaxVocabulary = 1 << 24;
   const int64_t sequences = logits.size(0);
-  const int64_t vocabulary = logits.size(-1);
-  if (vocabulary < 1 || vocabulary > kMaxVocabulary) {
-    argument.refuse(text("width ", vocabulary), text("1 to ", kMaxVocabulary));
-  }
+  const int vocabulary = checked_vocabulary(argument, logits);
   call.argument("seeds", seeds).integer().shape({sequences});
   call.argument("offsets", offsets).integer().shape({sequences});
   const auto option_of = [&](const char* name, const PerRow& option, bool is_share) {
@@ -27,8 +32,7 @@ SampleProblem checked(const Call& call, const Argument& argument, const Tensor& 
   call.optional("top_k", top_k.rows).integer().shape({sequences});
   call.require(top_k.rows || top_k.number >= 0, "top_k is ", top_k.number, ", needs at least 0");
 
-  SampleProblem problem{
-      {logits.dtype, row_count(logits), static_cast<int>(vocabulary), in_whole_packs(logits)}};
+  SampleProblem problem{{logits.dtype, row_count(logits), vocabulary, in_whole_packs(logits)}};
   problem.logits = logits;
   problem.seeds = seeds;
   problem.offsets = offsets;
@@ -81,6 +85,19 @@ void rejection_sample(Context& context, const Tensor& ids, const Tensor& counts,
   problem.drafts = drafts;
   problem.counts = counts;
   if (sequences > 0) sample_kernel.run(call, problem);
+}
+
+void rescore_logits(Context& context, const Tensor& logits, const Tensor& x, const Tensor& weight,
+                    const Tensor& bias) {
+  Call call("rescore_logits", context, logits.device);
+  const Argument scores =
+      call.argument("logits", logits).floating().shape({kAnySize, kAnySize}).dense().writable();
+  const int vocabulary = checked_vocabulary(scores, logits);
+  call.argument("x", x).dtype(logits.dtype).shape({logits.size(0), kAnySize}).dense();
+  call.argument("weight", weight).dtype(logits.dtype).shape({vocabulary, x.size(1)}).dense();
+  call.optional("bias", bias).dtype(logits.dtype).shape({vocabulary}).dense();
+  const SampleShape shape{logits.dtype, logits.size(0), vocabulary, in_whole_packs(x, weight)};
+  if (shape.rows > 0) rescore_kernel.run(call, {{shape, x.size(1)}, logits, x, weight, bias});
 }
 
 }  // namespace hotops
