@@ -21,7 +21,6 @@ HOTOPS_DEVICE void run_staged(int steps, int stages, Fetch fetch, Use use) {
 #pragma unroll 1
   for (int step = 1 - stages; step < steps; ++step) {
     if (step >= 0) {
-      if (stages == 2) await_copies<0>();
       if (stages == 3) await_copies<1>();
       if (stages == 4) await_copies<2>();
       if (stages == 5) await_copies<3>();
@@ -32,6 +31,11 @@ HOTOPS_DEVICE void run_staged(int steps, int stages, Fetch fetch, Use use) {
     commit_copies();
     filling = filling + 1 == stages ? 0 : filling + 1;
     if (step >= 0) {
+      // With two stages, waiting before the fetch would leave no copy in flight.
+      if (stages == 2) {
+        await_copies<1>();
+        block_barrier();
+      }
       use(step, full);
       full = full + 1 == stages ? 0 : full + 1;
     }

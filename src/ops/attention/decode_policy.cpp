@@ -99,13 +99,13 @@ std::vector<AttentionPolicy> decodes(const Hardware& hardware, const DecodeShape
   const int key_bytes = columns * (shape.fp8_cache ? 2 : 4);  // with its value
   // Such a block has an SM to itself, so the next product's blocks find equal room on all of them.
   // Beside narrower heads they crowd onto the idle SMs, which cost Llama-3.1-8B 10% on an H200.
-  const bool is_wide_and_few = columns == 256 && shape.tokens <= 4 && !shape.fp8_cache;
+  const bool is_wide_and_alone = columns == 256 && shape.sequences == 1 && !shape.fp8_cache;
   std::vector<AttentionPolicy> policies;
   const auto add = [&](int row_tiles, int key_groups, int stages) {
     AttentionPolicy policy =
         on_tensor_cores(row_tiles * key_groups * kGroupLanes, row_tiles, key_groups, stages);
     policy.registers = columns == 256 ? 255 : 128;
-    policy.starts_next_early = is_wide_and_few;
+    policy.starts_next_early = is_wide_and_alone;
     policy.shared_bytes =
         greater(policy.rows * columns * 2 + stages * policy.piece_keys * key_bytes,
                 key_groups * policy.rows * (columns + 6) * 4);
@@ -130,7 +130,7 @@ std::vector<AttentionPolicy> decodes(const Hardware& hardware, const DecodeShape
     std::swap(usual[0], usual[1]);
   // An SM that never falls idle keeps its split between shared memory and L1, and the products of a
   // few rows need L1 for their loads. With two stages, Qwen3.6's step at 4K gained 4% on an H200.
-  if (is_wide_and_few && hardware.dependent_launch) std::swap(usual[0], usual[2]);
+  if (is_wide_and_alone && hardware.dependent_launch) std::swap(usual[0], usual[2]);
   for (const auto& [key_groups, stages] : usual) add(1, key_groups, stages);
   return policies;
 }

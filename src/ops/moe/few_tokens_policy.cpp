@@ -17,7 +17,7 @@ std::vector<ProductPolicy> by_expert(const Hardware& hardware, const ExpertsShap
     if (tile == kUnsplitEightTile && !hardware.batch_invariant) continue;
     // On an H200, a lone token's short rows gained 0.7 us from loading less before the wait.
     const bool is_lone_and_short = shape.tokens == 1 && depth <= 512;
-    // And four tokens' long rows gained 1.7 us from the smaller blocks, where eight lost 0.9.
+    // And four tokens' long rows gained 0.6 us from four blocks an SM, but lost 1.1 with five.
     const bool are_few_and_long = shape.tokens <= 4 && depth > 1024 && !hardware.batch_invariant;
     const int usual = is_lone_and_short || are_few_and_long ? 2 : 3;
     for (const int stages : {usual, 4, 5 - usual}) {
@@ -26,6 +26,10 @@ std::vector<ProductPolicy> by_expert(const Hardware& hardware, const ExpertsShap
       policies.back().prefetch_kib = 8 * prefetch_kib(hardware);  // of the shared expert's w13
       policies.back().invariant = kStreamTiles[tile].depth_groups == 1;
       policies.back().shared_bytes += shape.tokens == 1 ? shape.other_bytes() : shape.list_bytes();
+      if (are_few_and_long) {
+        policies.back().shared_bytes =
+            greater(policies.back().shared_bytes, hardware.shared_bytes_per_sm / 5);
+      }
     }
   }
   return policies;
