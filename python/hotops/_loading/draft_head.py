@@ -4,7 +4,7 @@ On a GPU, reading the head is most of a draft's cost, and a draft only has to be
 The copy finds the likely tokens, and the head itself then gives their logits.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -19,7 +19,8 @@ DTYPES = (torch.bfloat16, torch.float16)
 _ENCODING = "int4"
 
 
-class DraftHead(NamedTuple):
+@dataclass(frozen=True)
+class DraftHead:
     weight: Tensor
     bias: Tensor | None
     rounded: PackedWeight | None
