@@ -33,7 +33,7 @@ class MtpReader(VllmReader):
         return self.read(module.layers, module.norm)
 
 
-class _DraftHead:
+class _RoundedHead:
     """Gives a drafter a rounded copy of this rank's share of the head, which is the target's."""
 
     def __init__(self, drafter: Any) -> None:
@@ -41,7 +41,7 @@ class _DraftHead:
         self.weight: PackedWeight | None = None
 
     def refresh(self) -> None:
-        from hotops._loading.draft_head import pays_to_round, rounded_head
+        from hotops._loading.draft_head import DraftHead, pays_to_round, rounded_head
 
         head, processor = self._drafter.lm_head, self._drafter.logits_processor
         # LoRA wraps a head, and some of vLLM's quantisations give its weight another name.
@@ -51,12 +51,8 @@ class _DraftHead:
         if processor.head_dtype in (None, head.weight.dtype):
             self.weight = rounded_head(head.weight, self.weight)
         if self.weight is not None:
-            processor._apply_head = self._apply  # vLLM then gathers the ranks' columns.
-
-    def _apply(self, head: Any, x: Tensor, bias: Tensor | None) -> Tensor:
-        from hotops._loading.draft_head import DraftHead
-
-        return DraftHead(head.weight, bias, self.weight)(x)
+            # vLLM then gathers the ranks' columns.
+            processor._apply_head = lambda _, x, bias: DraftHead(head.weight, bias, self.weight)(x)
 
 
 @functools.cache  # so that it happens once
@@ -99,7 +95,7 @@ def mtp_forward(model: Any, convention: Convention, fused: FusedForward) -> Call
     ours, theirs = (list(inspect.signature(x).parameters) for x in (forward, module.forward))
     require(ours == theirs, module, f"takes {', '.join(theirs)}, which hotops does not know")
     multiply_with_hotops(module.fc)  # vLLM's module then gathers the ranks' columns.
-    model.hotops_head = _DraftHead(model)
+    model.hotops_head = _RoundedHead(model)
     model.refresh_derived_weights = model.hotops_head.refresh  # vLLM calls it after new weights.
     _round_heads_when_loaded()
     return forward
