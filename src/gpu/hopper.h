@@ -154,9 +154,43 @@ HOTOPS_DEVICE void load_box(void* to, const CUtensorMap& map, Barrier& barrier, 
                             static_cast<int32_t>(corner)...);
 }
 
+// Into L2.
+template <class... Index>
+HOTOPS_DEVICE void prefetch_box(const CUtensorMap& map, Index... corner) {
+  cute::SM90_TMA_LOAD::PREFETCH::copy(&map, static_cast<int32_t>(corner)...);
+}
+
 // Dense bytes, in whole packs.
 HOTOPS_DEVICE void load_bytes(void* to, const void* from, int bytes, Barrier& barrier) {
   cute::SM90_BULK_COPY_G2S::copy(from, barrier.native(), to, bytes);
+}
+
+// The other way, after publish_shared_writes(). The same thread then calls await_stores_read(),
+// after which the shared memory is free.
+HOTOPS_DEVICE void store_bytes(void* to, const void* from, int bytes) {
+  cute::SM90_BULK_COPY_S2G::copy(from, to, bytes);
+}
+HOTOPS_DEVICE void await_stores_read() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+// A flag in global memory, which passes data from one block's copy engine to another's.
+HOTOPS_DEVICE void raise_flag_after_stores(int32_t* flag) {
+  asm volatile(
+      "cp.async.bulk.wait_group 0; fence.proxy.async.global; st.release.gpu.global.b32 [%0], 1;" ::
+          "l"(flag)
+      : "memory");
+}
+// The whole warp calls it, each lane with a flag or with null. Returns how many of the first lanes
+// have raised flags.
+HOTOPS_DEVICE int count_raised(const int32_t* flag) {
+  int32_t value = 0;
+  if (flag != nullptr)
+    asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
+  const int count = __clz(__brev(__ballot_sync(~0U, value == 0)));
+  warp_barrier();
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+  return count;
 }
 
 // To the same place and barrier in each block of the cluster whose bit is set in `ranks`.

@@ -104,6 +104,8 @@ HOTOPS_DEVICE int32_t load_handed_over(const int32_t* address) {
 //   and that one lets the next start only after its own wait. By then every earlier kernel has
 //   ended.
 // - load_handed_over().
+// A kernel that the same op launched may also leave its wait to the end, if it learns from flags of
+// all that the kernel before writes, and that one lets it start only after its own wait.
 // It may be repeated.
 HOTOPS_DEVICE void await_previous_kernel() {
   await_previous_kernel_and_hold_next();

@@ -84,6 +84,26 @@ def test_hoppers_scan_applies_the_gated_norm(target, half, weight_dtype):
     assert (check(target, call)["result"][459:529] == 0).all()
 
 
+@large
+@pytest.mark.parametrize("half", [bfloat16, float16], ids=["bf16", "fp16"])
+@pytest.mark.parametrize(
+    ("lengths", "heads"),
+    [([3, 700, 130, 0, 64, 200], (16, 32)), ([2300], (1, 1)), ([1] * 420 + [400], (4, 32))],
+    ids=["long among short", "many chunks", "many tiles"],
+)
+def test_hoppers_scan_takes_terms_from_either_place(target, half, lengths, heads):
+    if str(target) != "cuda-sm90":
+        pytest.skip("needs a Hopper GPU")
+    call = calls.gated_delta_rule(half, lengths, heads, (72, 16), fresh=[0])
+    with _control.trace() as launches:
+        call.to(target.device).run()
+    on_hopper = [policy for policy in launches[0].candidates if policy.startswith("sm90")]
+    assert ["own_terms" in policy for policy in on_hopper] == [False, False, True]
+    for policy in on_hopper:
+        with _control.forced({"delta_rule": policy}):
+            check(target, call, every_policy=False)
+
+
 @pytest.mark.parametrize("length", [70, 140])
 def test_the_next_sequence_may_hold_nan(target, length):
     slots = calls.indices([0, -1])

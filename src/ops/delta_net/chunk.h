@@ -5,7 +5,7 @@
 //
 //   o(i) = d(i) S q(i) + Σ reads(i, j) r(j)       the next S = d(63) S + Σ r(j) writes(j)ᵀ
 //
-// `reads` and `writes` depend on neither S nor v. One kernel computes them for all chunks at once,
+// `reads` and `writes` depend on neither S nor v. They can be computed for all chunks at once,
 // and a scan then carries slabs of S's rows through each sequence, in registers.
 //
 // The rule's own corrections, beta (v - S k), are never rounded to 16 bits: where keys repeat, each
@@ -37,7 +37,8 @@ struct ChunkTerms {
 static_assert(sizeof(ChunkTerms<BFloat16, 128>) == Chunks::terms_bytes(128));
 static_assert(kCheckpointAlignment % Chunks::kTokens == 0);
 
-// Launches the first kernel. Returns ChunkTerms for [ragged tiles of a chunk each, value heads].
+// Launches the sm80 tier's kernel for the terms. Returns ChunkTerms for [ragged tiles of a chunk
+// each, value heads].
 const void* compute_chunk_terms(Call& call, const DeltaRuleProblem& problem);
 
 // S and r are rounded to T, and can exceed the values. So that they fit float16 even when the

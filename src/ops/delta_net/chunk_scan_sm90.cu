@@ -1,192 +1,72 @@
 // The scan of chunk.h with wgmma. Each consumer warpgroup carries 64 rows of the state. One more
 // warp feeds them through the copy engine, and three carry off the results, which consumers leave
 // in the place of the values. If the gated norm is part of that, a whole warpgroup does it instead.
-#include "gpu/hopper_mma.h"
+//
+// Where there are two consumers, a short sequence's terms never leave the SM: each consumer finds
+// those of one chunk, and then both scan the two chunks.
 #include "gpu/hopper_tensor_map.h"
-#include "gpu/reduce.h"
-#include "ops/delta_net/chunk.h"
-#include "ops/norm/normalise.h"
+#include "ops/delta_net/scan_results.h"
 
 namespace hotops::gpu {
 namespace {
 
-constexpr int kTokens = Chunks::kTokens;
-constexpr int kBlocks = Chunks::kBlocks;
-constexpr int kWidth = HopperScan::kWidth;
-constexpr int kStages = HopperScan::kStages;
-constexpr int kTileColumns = kTileRowBytes / 2;
-constexpr int kWriters = kWarpgroupThreads - kGroupLanes;
 constexpr int kWarpsPerConsumer = kWarpgroupThreads / kGroupLanes;
 
-using Tile = char[kTokens * kTileRowBytes];
-
-struct Maps {
-  CUtensorMap q, k, v;
+struct Maps : ProbeMaps {
+  CUtensorMap v;
 };
 
+// One warp.
 template <class T, int Consumers>
-struct Storage {
-  using Terms = ChunkTerms<T, kWidth>;
-
-  struct alignas(1024) Stage {
-    struct {
-      Tile keys, queries;  // one operand, as the state meets both at once
-    } probes[kWidth / kTileColumns];
-    Tile values[Consumers];
-    typename Terms::Scales scales;
-    decltype(Terms::writes) writes;
-    typename Terms::Stored reads[kBlocks][kBlocks];  // [j][i]; those with i < j stay zero
-  } stages[kStages];
-
-  // Keys and queries are finished with early, so they have barriers of their own.
-  Barrier keys_full[kStages], keys_free[kStages];
-  Barrier rest_full[kStages], results_ready[kStages], rest_free[kStages];
-
-  // For the norm: each token's sum of squares, from the block with the head's other rows.
-  Barrier squares_full[kStages];
-  float squares[kStages][kTokens];
-};
-
-// One thread.
-template <class T, int Consumers>
-HOTOPS_DEVICE void produce(Storage<T, Consumers>& shared, const DeltaRuleProblem& p,
-                           const Maps& maps, const Slab& slab, const ChunkTerms<T, kWidth>* terms) {
+HOTOPS_DEVICE void produce(ScanStorage<T, Consumers>& shared, const DeltaRuleProblem& p,
+                           const Maps& maps, const Slab& slab, const PendingTerms& pending,
+                           bool finds_terms) {
   const int key_head = slab.head / p.heads_per_key();
+  const bool leads = elect_one();
+  int64_t item = slab.first_terms;
+  int ready = 0;  // chunks from this one on, whose terms are known to be there
   Ring<kStages> ring;
   for (int first = static_cast<int>(slab.begin); first < slab.end; first += kTokens) {
     auto& stage = shared.stages[ring.stage];
     Barrier& keys_full = shared.keys_full[ring.stage];
-    shared.keys_free[ring.stage].wait(ring.parity ^ 1);
-    keys_full.arrive_expecting(sizeof(stage.probes));
-    for (int i = 0; i < kWidth / kTileColumns; ++i) {
-      load_box(stage.probes[i].keys, maps.k, keys_full, i * kTileColumns, key_head, first);
-      load_box(stage.probes[i].queries, maps.q, keys_full, i * kTileColumns, key_head, first);
+    const auto left = static_cast<int>(slab.end - first);
+    LaneGates gates{};
+    if (finds_terms) {
+      if (leads) prefetch_probes(maps, key_head, first);
+      gates = load_gates(p.gates, first, lesser(left, kTokens), slab.head);
     }
+    shared.keys_free[ring.stage].wait(ring.parity ^ 1);
+    if (leads) stage.chunk.fetch_probes(maps, key_head, first, keys_full);
+    if (finds_terms) stage.chunk.gates.set(gates);
+    warp_barrier();
+    if (leads) keys_full.arrive_expecting(sizeof(stage.chunk.probes));
 
+    while (!finds_terms && ready == 0) {
+      const bool exists = lane_index() * kTokens < left;
+      ready =
+          count_raised(exists ? pending.are_ready + item + lane_index() * p.value_heads : nullptr);
+    }
     Barrier& rest_full = shared.rest_full[ring.stage];
     shared.rest_free[ring.stage].wait(ring.parity ^ 1);
-    publish_shared_writes();  // the results, which the copy engine now overwrites
-    rest_full.arrive_expecting(sizeof(stage.values) + sizeof(*terms));
-    for (int i = 0; i < Consumers; ++i) {
-      load_box<Eviction::EVICT_FIRST>(stage.values[i], maps.v, rest_full,
-                                      slab.first_row + i * kTileColumns, slab.head, first);
-    }
-    load_bytes(&stage.scales, terms, sizeof(stage.scales) + sizeof(stage.writes), rest_full);
-    for (int j = 0; j < kBlocks; ++j) {
-      load_bytes(stage.reads[j][j], terms->reads[terms->read_index(j, j)],
-                 (kBlocks - j) * sizeof(terms->reads[0]), rest_full);
-    }
-    terms += p.value_heads;
-    ring.advance();
-  }
-}
-
-// Not through the copy engine, whose last box would reach into the next sequence.
-template <class T, int Consumers>
-HOTOPS_DEVICE void write_results(Storage<T, Consumers>& shared, const DeltaRuleProblem& p,
-                                 const Slab& slab, int writer) {
-  constexpr int kTilePacks = kTileRowBytes / kPackBytes;
-  constexpr int kRowPacks = Consumers * kTilePacks;
-  constexpr int kStep = kWriters / kRowPacks;
-  constexpr int kBatch = 6;  // loads in flight
-  const int pack = writer % kRowPacks;
-  const int column = slab.first_row + pack * Pack<T>::kLength;
-  Ring<kStages> ring;
-  for (int64_t first = slab.begin; first < slab.end; first += kTokens) {
-    const char* tile = shared.stages[ring.stage].values[pack / kTilePacks];
-    const int tokens =
-        column < p.value_size ? static_cast<int>(lesser(slab.end - first, kTokens)) : 0;
-    T* out = p.out.at<T>(first + writer / kRowPacks, slab.head) + column;
-    shared.results_ready[ring.stage].wait(ring.parity);
-    for (int token = writer / kRowPacks; token < tokens; token += kBatch * kStep) {
-      Pack<T> results[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const int offset =
-            swizzled_offset(lesser(token + i * kStep, kTokens - 1), pack % kTilePacks);
-        results[i] = Pack<T>::load(reinterpret_cast<const T*>(tile + offset));
+    warp_barrier();
+    if (leads) {
+      using Terms = ChunkTerms<T, kWidth>;
+      publish_shared_writes();  // the results, which the copy engine now overwrites
+      rest_full.arrive_expecting(sizeof(stage.values) + (finds_terms ? 0 : sizeof(Terms)));
+      for (int i = 0; i < Consumers; ++i) {
+        load_box<Eviction::EVICT_FIRST>(stage.values[i], maps.v, rest_full,
+                                        slab.first_row + i * kTileColumns, slab.head, first);
       }
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i, out += kStep * p.out.stride[0]) {
-        // Pack::store compiles to four narrow stores here.
-        if (token + i * kStep < tokens) __stwb(reinterpret_cast<uint4*>(out), results[i].bits);
+      if (!finds_terms) {
+        stage.chunk.for_each_run(static_cast<const Terms*>(pending.terms)[item],
+                                 [&](void* here, const void* there, int bytes) {
+                                   load_bytes(here, there, bytes, rest_full);
+                                 });
       }
     }
-    shared.rest_free[ring.stage].arrive();
+    item += p.value_heads;
+    --ready;
     ring.advance();
-  }
-}
-
-// As write_results(), in a cluster of the two blocks that share a head. Neither can be more than a
-// chunk ahead, since each waits for the other's sums.
-template <class T>
-HOTOPS_DEVICE void write_normed_results(Storage<T, 1>& shared, const DeltaRuleProblem& p,
-                                        const Slab& slab, int writer) {
-  using P = Pack<T>;
-  constexpr int kRowPacks = kTileRowBytes / kPackBytes;
-  constexpr int kStep = kWarpgroupThreads / kRowPacks;
-  constexpr int kTurns = kTokens / kStep;
-  const int pack = writer % kRowPacks;
-  const int column = slab.first_row + pack * P::kLength;
-  const auto token_of = [&](int turn) { return writer / kRowPacks + turn * kStep; };
-  auto weight = P::load_either(p.norm.weight, column);
-#pragma unroll
-  for (int j = 0; j < P::kLength; ++j) weight[j] += p.norm.offset;
-
-  P next_gates[kTurns];
-  const auto load_gates = [&](int64_t first) {
-    const auto tokens = static_cast<int>(lesser(slab.end - first, kTokens));
-    const T* z = p.z.at<T>(first + token_of(0), slab.head) + column;
-#pragma unroll
-    for (int i = 0; i < kTurns; ++i, z += kStep * p.z.stride[0]) {
-      if (token_of(i) < tokens) next_gates[i] = P::stream(z);
-    }
-  };
-  load_gates(slab.begin);
-  Ring<kStages> ring;
-  for (int64_t first = slab.begin; first < slab.end; first += kTokens, ring.advance()) {
-    Barrier& squares_full = shared.squares_full[ring.stage];
-    float* const others = shared.squares[ring.stage];
-    if (writer == 0) squares_full.arrive_expecting(sizeof(shared.squares[0]));
-    P gates[kTurns], results[kTurns];
-#pragma unroll
-    for (int i = 0; i < kTurns; ++i) gates[i] = next_gates[i];
-    load_gates(first + kTokens);
-
-    const char* tile = shared.stages[ring.stage].values[0];
-    shared.results_ready[ring.stage].wait(ring.parity);
-    float squares[kTurns];
-#pragma unroll
-    for (int i = 0; i < kTurns; ++i) {
-      const int offset = swizzled_offset(token_of(i), pack);
-      results[i] = P::load(reinterpret_cast<const T*>(tile + offset));
-      squares[i] = lane_sum(dot(results[i].values(), results[i].values()), kRowPacks);
-    }
-    shared.rest_free[ring.stage].arrive();
-    float own = 0;
-#pragma unroll
-    for (int i = 0; i < kTurns; ++i) own = pack == i ? squares[i] : own;
-    if (pack < kTurns)
-      send_to_block(others + token_of(pack), own, squares_full, slab.first_row == 0 ? 1 : 0);
-
-    typename P::Values factors[kTurns];
-#pragma unroll
-    for (int i = 0; i < kTurns * P::kLength; ++i) {
-      const int turn = i / P::kLength, j = i % P::kLength;
-      factors[turn][j] = weight[j] * silu(gates[turn].values()[j]);
-    }
-    squares_full.wait(ring.parity);
-    const auto tokens = static_cast<int>(lesser(slab.end - first, kTokens));
-    T* out = p.out.at<T>(first + token_of(0), slab.head) + column;
-#pragma unroll
-    for (int i = 0; i < kTurns; ++i, out += kStep * p.out.stride[0]) {
-      const float total = squares[i] + others[token_of(i)];
-      const float scale = inverse_rms(total, 2 * kTileColumns, p.norm.eps);
-      auto y = results[i].values();
-#pragma unroll
-      for (int j = 0; j < P::kLength; ++j) y[j] = y[j] * scale * factors[i][j];
-      if (token_of(i) < tokens) __stwb(reinterpret_cast<uint4*>(out), P::round(y).bits);
-    }
   }
 }
 
@@ -208,14 +88,8 @@ struct TokenScales {
   }
 };
 
-template <int N>
-HOTOPS_DEVICE auto& flat(Block (&blocks)[N]) {
-  return reinterpret_cast<float(&)[N * sizeof(Block) / sizeof(float)]>(blocks);
-}
-
 // Stored blocks, one below the other.
 HOTOPS_DEVICE Operand stored_operand(const void* first) {
-  constexpr int kQuarterBytes = 128;
   return Operand::unswizzled(first, kQuarterBytes, 2 * kQuarterBytes);
 }
 
@@ -231,16 +105,9 @@ HOTOPS_DEVICE void start_product(Block (&sum)[N], Factor<T> (&x)[Depth], Y y_blo
   commit_products();
 }
 
-// Waits for a product, since which `Later` others were started.
-template <int Later, int N>
-HOTOPS_DEVICE void finish_product(Block (&sum)[N]) {
-  await_products<Later>();
-  pin(flat(sum));
-}
-
 template <class T, int Consumers>
-HOTOPS_DEVICE void consume(Storage<T, Consumers>& shared, const DeltaRuleProblem& p,
-                           const Slab& slab, int consumer) {
+HOTOPS_DEVICE void consume(ScanStorage<T, Consumers>& shared, const DeltaRuleProblem& p,
+                           const Slab& slab, int consumer, bool finds_terms) {
   constexpr int kColumnBlocks = kWidth / kSide;
   const int warp = group_index() % kWarpsPerConsumer;
   const int my_row = slab.first_row + consumer * kTileColumns + warp * kSide;
@@ -265,11 +132,8 @@ HOTOPS_DEVICE void consume(Storage<T, Consumers>& shared, const DeltaRuleProblem
     }
   };
   const auto start_recall = [&](const auto& probes) {
-    constexpr int kSteps = kTileColumns / kSide;
     const Operand y = Operand::at(probes);
-    const auto step = [&](int n) {
-      return y + (n / kSteps * sizeof(probes[0]) + n % kSteps * kSide * 2);
-    };
+    const auto step = [&](int n) { return y + ChunkStage<T>::probe_offset(n); };
     start_product(recalled, memory, step, false);
   };
   const auto start_adding = [&](auto& sum, const auto& blocks) {
@@ -284,24 +148,23 @@ HOTOPS_DEVICE void consume(Storage<T, Consumers>& shared, const DeltaRuleProblem
     const auto& stage = shared.stages[ring.stage];
     shared.keys_full[ring.stage].wait(ring.parity);
     shared.rest_full[ring.stage].wait(ring.parity);
+    if (finds_terms) shared.terms_found[ring.stage].wait(ring.parity);
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
       load_matrices_transposed(values[i].quarters,
                                stage.values[consumer] + my_values + i * kSide * kTileRowBytes);
     }
-    key_scales.load(stage.scales.keys + my_column);
-    decay = stage.scales.state[0];
+    key_scales.load(stage.chunk.scales.keys + my_column);
+    decay = stage.chunk.scales.state[0];
   };
 
-  slab.load<T>(p, my_row, state);
-  round_state();
-  open_stage();
   const auto left_at_checkpoint = static_cast<int>(slab.end - slab.checkpoint.end + kTokens);
-  for (int left = static_cast<int>(slab.end - slab.begin); left > 0; left -= kTokens) {
+  // `left` counts the tokens from this chunk on.
+  const auto scan_chunk = [&](int left, bool opens_next) {
     const int index = ring.stage;
     auto& stage = shared.stages[index];
-    query_scales.load(stage.scales.queries + my_column);
-    start_recall(stage.probes);
+    query_scales.load(stage.chunk.scales.queries + my_column);
+    start_recall(stage.chunk.probes);
     finish_product<0>(recalled);
     pin(flat(state));
 #pragma unroll
@@ -320,7 +183,7 @@ HOTOPS_DEVICE void consume(Storage<T, Consumers>& shared, const DeltaRuleProblem
         lacking[q / 4].quarters[q % 4] &= live > 1 ? ~0U : live == 1 ? 0xffffU : 0;
       }
     }
-    start_adding(state, stage.writes);
+    start_adding(state, stage.chunk.writes);
 
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
@@ -328,8 +191,8 @@ HOTOPS_DEVICE void consume(Storage<T, Consumers>& shared, const DeltaRuleProblem
           [&](int q, int e) { return recalled[kBlocks + i].at(q, e) * query_scales.at(i, q, e); });
     }
     ring.advance();
-    if (left > kTokens) open_stage();
-    start_adding(out, stage.reads);
+    if (opens_next) open_stage();
+    start_adding(out, stage.chunk.reads);
     if (elect_one()) shared.keys_free[index].arrive();
 
     finish_product<1>(state);
@@ -343,18 +206,54 @@ HOTOPS_DEVICE void consume(Storage<T, Consumers>& shared, const DeltaRuleProblem
     }
     shared.results_ready[index].arrive();
     if (left == left_at_checkpoint) slab.store<T>(p, slab.checkpoint.slot, my_row, state);
+  };
+
+  slab.load<T>(p, my_row, state);
+  for (int left = static_cast<int>(slab.end - slab.begin); left > 0;) {
+    if (const int tokens = left - consumer * kTokens; finds_terms && tokens > 0) {
+      Ring<kStages> own = ring;
+      if (consumer > 0) own.advance();
+      shared.keys_full[own.stage].wait(own.parity);
+      shared.rest_free[own.stage].wait(own.parity ^ 1);
+      shared.stages[own.stage].chunk.find_terms(p, tokens, 1 + consumer);
+      shared.terms_found[own.stage].arrive();
+    }
+    round_state();
+    open_stage();
+    const int stop = finds_terms ? greater(left - Consumers * kTokens, 0) : 0;
+#pragma unroll 1
+    for (; left > stop; left -= kTokens) scan_chunk(left, left - kTokens > stop);
   }
   slab.store<T>(p, slab.slot, my_row, state);
+}
+
+template <class T, int Consumers, bool Normed>
+HOTOPS_DEVICE void take_role(ScanStorage<T, Consumers>& shared, const DeltaRuleProblem& p,
+                             const Maps& maps, const Slab& slab, const PendingTerms& pending) {
+  const bool finds_terms = Consumers > 1 && slab.end - slab.begin <= pending.most_own_tokens;
+  if (const int warpgroup = warpgroup_index(); warpgroup == 0) {
+    if constexpr (Consumers > 1 || Normed) shrink_registers<56>();
+    if (group_index() > 0) {
+      if constexpr (!Normed) write_results(shared, p, slab, thread_index() - kGroupLanes);
+    } else {
+      produce(shared, p, maps, slab, pending, finds_terms);
+    }
+  } else if (!Normed || warpgroup == 1) {
+    if constexpr (Consumers > 1 || Normed) grow_registers<Normed ? 240 : 224>();
+    consume(shared, p, slab, warpgroup - 1, finds_terms);
+  } else if constexpr (Normed) {
+    write_normed_results(shared, p, slab, thread_index() % kWarpgroupThreads);
+  }
 }
 
 template <class T, int Consumers, bool Normed = false>
 __global__ void __launch_bounds__((Consumers + (Normed ? 2 : 1)) * kWarpgroupThreads, 1)
     scan(const __grid_constant__ DeltaRuleProblem p, const __grid_constant__ Maps maps,
-         const ChunkTerms<T, kWidth>* terms) {
+         const __grid_constant__ PendingTerms pending) {
   constexpr int kRows = Consumers * kTileColumns;
-  static_assert(sizeof(Storage<T, Consumers>) == HopperScan::shared_bytes(kRows));
-  const uint32_t address = opaque(shared_address(&shared_storage<Storage<T, Consumers>>()), 0);
-  auto& shared = *static_cast<Storage<T, Consumers>*>(__cvta_shared_to_generic(address));
+  static_assert(sizeof(ScanStorage<T, Consumers>) == HopperScan::shared_bytes(kRows));
+  const uint32_t address = opaque(shared_address(&shared_storage<ScanStorage<T, Consumers>>()), 0);
+  auto& shared = *static_cast<ScanStorage<T, Consumers>*>(__cvta_shared_to_generic(address));
   if (thread_index() == 0) {
     for (int i = 0; i < kStages; ++i) {
       shared.keys_full[i].init(1);
@@ -363,13 +262,14 @@ __global__ void __launch_bounds__((Consumers + (Normed ? 2 : 1)) * kWarpgroupThr
       shared.rest_free[i].init(Normed ? kWarpgroupThreads : kWriters);
       shared.results_ready[i].init(Consumers * kWarpgroupThreads);
       shared.squares_full[i].init(1);
+      shared.terms_found[i].init(kWarpgroupThreads);
     }
     publish_barriers();
     for (const CUtensorMap* map : {&maps.q, &maps.k, &maps.v}) prefetch_map(*map);
   }
   for (auto& stage : shared.stages) {
-    for (int i = thread_index(); i < sizeof(stage.reads) / kPackBytes; i += thread_count())
-      reinterpret_cast<uint4*>(stage.reads)[i] = {};
+    for (int i = thread_index(); i < sizeof(stage.chunk.reads) / kPackBytes; i += thread_count())
+      reinterpret_cast<uint4*>(stage.chunk.reads)[i] = {};
   }
   publish_shared_writes();
   block_barrier();
@@ -377,24 +277,17 @@ __global__ void __launch_bounds__((Consumers + (Normed ? 2 : 1)) * kWarpgroupThr
     cluster_arrive_relaxed();
     cluster_wait();
   }
-  await_previous_kernel();
+  // The terms' kernel starts this one after its own wait, and its flags tell of all that it writes.
+  pending.terms == nullptr ? await_previous_kernel() : let_next_kernel_start();
 
   const Slab slab(p, kRows);
-  if (slab.slot < 0) return slab.write_zeros<T>(p, kRows);
-  if (slab.begin >= slab.end) return;
-  if (const int warpgroup = warpgroup_index(); warpgroup == 0) {
-    if constexpr (Consumers > 1 || Normed) shrink_registers<56>();
-    if (group_index() > 0) {
-      if constexpr (!Normed) write_results(shared, p, slab, thread_index() - kGroupLanes);
-    } else if (elect_one()) {
-      produce(shared, p, maps, slab, terms + slab.first_terms);
-    }
-  } else if (!Normed || warpgroup == 1) {
-    if constexpr (Consumers > 1 || Normed) grow_registers<Normed ? 240 : 224>();
-    consume(shared, p, slab, warpgroup - 1);
-  } else if constexpr (Normed) {
-    write_normed_results(shared, p, slab, thread_index() % kWarpgroupThreads);
+  if (slab.slot < 0) {
+    slab.write_zeros<T>(p, kRows);
+  } else if (slab.begin < slab.end) {
+    take_role<T, Consumers, Normed>(shared, p, maps, slab, pending);
   }
+  // So that this kernel does not end before that one.
+  if (blockIdx.x == gridDim.x - 1) await_previous_kernel();
 }
 
 void run(Call& call, const DeltaRuleProblem& p, const DeltaRulePolicy& policy) {
@@ -403,16 +296,16 @@ void run(Call& call, const DeltaRuleProblem& p, const DeltaRulePolicy& policy) {
         call, p.dtype, x.data,
         {{size, 1, kTileColumns}, {heads, x.stride[1], 1}, {p.tokens, x.stride[0], kTokens}});
   };
-  const Maps maps{map(p.q, p.key_heads, p.key_size), map(p.k, p.key_heads, p.key_size),
+  const Maps maps{{map(p.q, p.key_heads, p.key_size), map(p.k, p.key_heads, p.key_size)},
                   map(p.v, p.value_heads, p.value_size)};
-  const void* terms = compute_chunk_terms(call, p);
+  const PendingTerms pending = start_chunk_terms(call, p, policy, maps);
   with_half_type(p.dtype, [&](auto element) {
     using T = decltype(element);
     auto* kernel = policy.takes_norm             ? scan<T, 1, true>
                    : policy.rows == kTileColumns ? scan<T, 1>
                                                  : scan<T, 2>;
     launch_clusters(call, kernel, Slab::count(p, policy.rows), policy.takes_norm ? 2 : 1, policy, p,
-                    maps, static_cast<const ChunkTerms<T, kWidth>*>(terms));
+                    maps, pending);
   });
 }
 

@@ -1,17 +1,6 @@
-// The terms of chunk.h. A block takes one chunk of one key head, and each of its groups one value
-// head, which it solves in registers.
-//
-// Keys enter products as they are stored, so exactly, and n(i) is the factor that would normalise
-// one. With d(i, j) the decay after token j through token i, and all matrices triangular:
-//
-//   overlap(i, j) = beta(i) n(i)² d(i, j) k(i)·k(j), for j < i
-//   effect(j, i)  = beta(j) n(j) (1 + overlap)⁻¹(i, j)
-//   writes(j)     = Σ effect(j, i) d(63, i) k(i)
-//   reads(i, j)   = Σ effect(j, m) d(i, m) q(i)·k(m), times the op's scale and q's factor
-//
-// Where keys repeat these sums cancel, so their factors are split for twice the digits.
-#include "gpu/ragged_tiles.h"
-#include "ops/delta_net/chunk.h"
+// The terms with mma.sync. A block takes one chunk of one key head, and each of its groups one
+// value head, which it solves in registers.
+#include "ops/delta_net/chunk_terms.h"
 
 namespace hotops::gpu {
 namespace {
@@ -19,27 +8,8 @@ namespace {
 constexpr int kBlocks = Chunks::kBlocks;
 constexpr int kHeads = 2;  // a block
 constexpr int kThreads = kHeads * kGroupLanes;
-constexpr int kDiagonalPitch = kSide + 4;
 
-using Wide = Split<BFloat16>;  // has float32's range, whatever the inputs' type
-using Diagonal = float[kBlocks][kSide][kDiagonalPitch];
-
-struct ChunkGates {
-  float log_decay[Chunks::kTokens];  // from the chunk's start, to base 2
-  float rate[Chunks::kTokens];
-
-  HOTOPS_DEVICE float log_total() const { return log_decay[Chunks::kTokens - 1]; }
-
-  // Block (i, j) of x, times d(i, j) and a factor for each row. Zero above the diagonal.
-  HOTOPS_DEVICE Block decayed(const Block& x, int i, int j, const Floats<2>& factors) const {
-    return make_block([&](int q, int e) {
-      if (i == j && column_of(q) + e > row_of(q)) return 0.0F;
-      const float exponent =
-          log_decay[i * kSide + row_of(q)] - for_column(log_decay + j * kSide, q, e);
-      return x.at(q, e) * factors[q % 2] * fast_exp2(exponent);
-    });
-  }
-};
+using Diagonal = DiagonalBlock[kBlocks];
 
 template <class T, int Width>
 struct Shared {
@@ -52,50 +22,6 @@ struct Shared {
   };
   ChunkGates gates[kHeads];
 };
-
-// Tokens past the end neither decay nor write.
-HOTOPS_DEVICE void load_gates(ChunkGates& gates, const Gates& from, int64_t first, int tokens,
-                              int head) {
-  // Less leaves nothing of a state either, and would cost the sums their low digits.
-  constexpr float kTotalDecay = -64;
-  const int token = 2 * lane_index();
-  Floats<2> g, beta, steps;
-#pragma unroll
-  for (int e = 0; e < 2; ++e) {
-    g[e] = from.g.load(first + lesser(token + e, tokens - 1), head);
-    beta[e] = from.beta.load(first + lesser(token + e, tokens - 1), head);
-  }
-#pragma unroll
-  for (int e = 0; e < 2; ++e) {
-    const float step = greater(from.log_decay_from(g[e], head) * kLog2E, kTotalDecay);
-    steps[e] = token + e < tokens ? step : 0;
-    gates.rate[token + e] = token + e < tokens ? from.rate_from(beta[e]) : 0;
-  }
-  const float sum = running_sum(steps[0] + steps[1]);
-  gates.log_decay[token] = sum - steps[1];
-  gates.log_decay[token + 1] = sum;
-}
-
-// The L2 norm's factors for a lane's two rows, from the diagonal of x xᵀ.
-HOTOPS_DEVICE Floats<2> norm_factors(const Block& squares, bool l2norm) {
-  const int row = row_of(0);
-  Floats<2> factors;
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const float held = row % 2 == 0 ? squares.at(3 * half, 0) : squares.at(3 * half, 1);
-    const float square = shuffle(held, row * 4 + row / 2);
-    factors[half] = l2norm ? rsqrtf(square + kL2NormEps) : 1;
-  }
-  return factors;
-}
-
-HOTOPS_DEVICE void store_scales(float* scales, const ChunkGates& gates, int i,
-                                const Floats<2>& factors) {
-  const int half = lane_index() % 4;
-  const int token = i * kSide + row_of(half);
-  if (half < 2 && scales != nullptr)
-    scales[token] = fast_exp2(gates.log_decay[token]) * (half == 0 ? factors[0] : factors[1]);
-}
 
 // Replaces each block x by the transpose of (1 + x)⁻¹, reading only below x's diagonal. A lane
 // substitutes forward through two columns. The whole block of threads calls it.
@@ -162,12 +88,9 @@ HOTOPS_DEVICE void solve(Wide (&effect)[kBlocks][kBlocks], float* scales, Shared
       factors[half] = rates[i][half] * norms[half];
     }
 #pragma unroll
-    for (int j = 0; j <= i; ++j) overlap[i][j] = gates.decayed(overlap[i][j], i, j, factors);
-#pragma unroll
-    for (int q = 0; q < 4; ++q) {
-      *reinterpret_cast<float2*>(&diagonal[i][row_of(q)][column_of(q)]) = {overlap[i][i].at(q, 0),
-                                                                           overlap[i][i].at(q, 1)};
-    }
+    for (int j = 0; j <= i; ++j)
+      overlap[i][j] = decayed(overlap[i][j], factors, gates.decays(i, j));
+    store_block(diagonal[i], overlap[i][i]);
   }
   invert(diagonal);
 
@@ -176,8 +99,7 @@ HOTOPS_DEVICE void solve(Wide (&effect)[kBlocks][kBlocks], float* scales, Shared
   for (int i = 0; i < kBlocks; ++i) {
     effect[i][i] = Wide::round(make_block(
         [&](int q, int e) { return rates[i][q % 2] * for_column(diagonal[i][row_of(q)], q, e); }));
-    inverses[i] = Wide::round(
-        make_block([&](int q, int e) { return -diagonal[i][column_of(q) + e][row_of(q)]; }));
+    inverses[i] = negated_transpose(diagonal[i]);
   }
   block_barrier();
   released();
@@ -208,9 +130,7 @@ HOTOPS_DEVICE void store_writes(ChunkTerms<T, Width>& terms, const Wide (&effect
   Split<T> lasting[kBlocks][kBlocks];
 #pragma unroll
   for (int i = 0; i < kBlocks; ++i) {
-    const Block decays = make_block([&](int q, int e) {
-      return fast_exp2(gates.log_total() - for_column(gates.log_decay + i * kSide, q, e));
-    });
+    const Block decays = make_block([&](int q, int e) { return gates.to_end(i, q, e); });
 #pragma unroll
     for (int j = 0; j <= i; ++j) {
       lasting[j][i] = Split<T>::round(make_block(
@@ -258,7 +178,7 @@ HOTOPS_DEVICE void store_reads(ChunkTerms<T, Width>& terms, const Wide (&effect)
     Block sums[kBlocks] = {};
 #pragma unroll
     for (int m = 0; m <= i; ++m) {
-      const Wide left = Wide::round(gates.decayed(scores[m], i, m, factors));
+      const Wide left = Wide::round(decayed(scores[m], factors, gates.decays(i, m)));
 #pragma unroll
       for (int j = 0; j <= m; ++j) add_product(sums[j], left, effect[j][m]);
     }
@@ -282,21 +202,17 @@ __global__ void __launch_bounds__(kThreads, 6)
   ChunkTerms<T, Width>& terms = all_terms[tile * p.value_heads + head];
   await_previous_kernel();
 
-  const auto start = [&](int64_t s) { return p.sequences.start(s); };
-  const RaggedTile chunk = find_ragged_tile(tile, p.sequences.count, Chunks::kTokens, start);
-  const int64_t first = start(chunk.sequence) + chunk.first;
-  const int64_t left = start(chunk.sequence + 1) - first;
-  const int64_t slot = p.sequences.slot(chunk.sequence);
-  if (left <= 0 || slot < 0) return;
-  const int tokens = static_cast<int>(lesser(left, Chunks::kTokens));
+  const ChunkSpan chunk(p.sequences, tile);
+  if (chunk.tokens == 0) return;
   const auto fetch = [&](T* to, const View<2>& from) {
-    copy_tile<kThreads, Width>(to, from.at<T>(first, key_head), from.stride[0], tokens, p.key_size);
+    copy_tile<kThreads, Width>(to, from.at<T>(chunk.first, key_head), from.stride[0], chunk.tokens,
+                               p.key_size);
     commit_copies();
   };
 
   fetch(shared.keys[0], p.k);
   ChunkGates& gates = shared.gates[group_index()];
-  load_gates(gates, p.gates, first, tokens, head);
+  gates.set(load_gates(p.gates, chunk.first, chunk.tokens, head));
   await_copies<0>();
   block_barrier();
 

@@ -54,10 +54,14 @@ struct HopperScan {
   static constexpr int kWidth = 128;
   static constexpr int kStages = 3;
   static constexpr int64_t kMaxTokens = 1 << 30;  // the copy engine counts in 32 bits
+  static constexpr int kTermsTeams = 3;           // warpgroups, of a block that only finds terms
+  // Queries, keys, writes and reads, and 3 KiB for the scales and for the work.
+  static constexpr int kTermsStageBytes =
+      Chunks::kTokens * (3 * kWidth + Chunks::kTokens) * 2 + 3072;
 
-  // A stage has queries, keys, writes, reads and values. Scales and barriers take a KiB each.
+  // The scan's stages also have values. Its barriers take a KiB.
   HOTOPS_INLINE static constexpr int shared_bytes(int rows) {
-    return kStages * (Chunks::kTokens * (3 * kWidth + Chunks::kTokens + rows) * 2 + 1024) + 1024;
+    return kStages * (kTermsStageBytes + Chunks::kTokens * rows * 2) + 1024;
   }
 };
 
@@ -66,8 +70,14 @@ struct DeltaRulePolicy : Policy {
   int rows = 0;   // of a state, in a block
   int pack = 4;   // token by token: the neighbouring columns that a lane holds
   bool takes_norm = false;
+  int terms_blocks = 0;         // sm90: of the kernel that finds the terms, if there is one
+  int64_t most_own_tokens = 0;  // sm90: the scan finds the terms of sequences up to this length
 
-  std::string describe() const { return fields("chunk", chunk, "rows", rows); }
+  std::string describe() const {
+    if (tier == GpuTier::sm90 && terms_blocks == 0)
+      return fields("chunk", chunk, "rows", rows, "own_terms", 1);
+    return fields("chunk", chunk, "rows", rows);
+  }
 };
 
 inline std::vector<DeltaRulePolicy> candidates(const Hardware& hardware,
@@ -100,6 +110,7 @@ inline std::vector<DeltaRulePolicy> candidates(const Hardware& hardware,
   std::vector<DeltaRulePolicy> by_chunk;
   const int width = Chunks::width(shape.key_size);
   if (width == HopperScan::kWidth && shape.tokens > 0 && shape.tokens <= HopperScan::kMaxTokens) {
+    const int64_t heads = shape.sequence_count * shape.value_heads;
     const auto add = [&](int rows, bool takes_norm, const char* why) {
       DeltaRulePolicy policy;
       policy.tier = GpuTier::sm90;
@@ -110,6 +121,13 @@ inline std::vector<DeltaRulePolicy> candidates(const Hardware& hardware,
       policy.chunk = Chunks::kTokens;
       policy.rows = rows;
       policy.takes_norm = takes_norm;
+      const int64_t scan_blocks = heads * ceil_div(shape.value_size, rows);
+      const bool overlaps = hardware.dependent_launch && 2 * scan_blocks <= hardware.sms;
+      policy.terms_blocks = hardware.sms - (overlaps ? static_cast<int>(scan_blocks) : 0);
+      // A block that finds its own terms takes twice as long, so it must not outlast the others.
+      const int64_t tokens_per_sm = shape.tokens * shape.value_heads / hardware.sms;
+      if (rows > Chunks::kScanRows)
+        policy.most_own_tokens = greater(tokens_per_sm + tokens_per_sm / 4, Chunks::kTokens);
       by_chunk.push_back(policy);
     };
     if (shape.offers_norm && shape.value_size == 2 * Chunks::kScanRows) {
@@ -121,8 +139,11 @@ inline std::vector<DeltaRulePolicy> candidates(const Hardware& hardware,
     add(2 * Chunks::kScanRows, /*takes_norm=*/false,
         "chunks with wgmma; two warpgroups share their keys");
     const int64_t slabs = ceil_div(shape.value_size, Chunks::kScanRows);
-    if (slabs > 1 && shape.sequence_count * shape.value_heads * slabs > hardware.sms)
+    if (slabs > 1 && heads * slabs > hardware.sms)
       std::rotate(by_chunk.begin(), by_chunk.end() - 1, by_chunk.end());
+    add(2 * Chunks::kScanRows, /*takes_norm=*/false,
+        "chunks with wgmma; their terms never leave the SM");
+    by_chunk.back().terms_blocks = 0;
   }
   DeltaRulePolicy sm80;
   sm80.tier = GpuTier::sm80;
