@@ -65,6 +65,7 @@ def test_fusions_at_awkward_widths(target, fusion, inner, rows):
         (1, 2056, 33),
         (3, 2048, 33),
         (4, 64, 255),
+        (8, 2048, 255),
         pytest.param(1, 8192, 1001, marks=large),
     ],
 )

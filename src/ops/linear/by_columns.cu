@@ -1,8 +1,9 @@
-// The product of up to four rows with a small matrix, such as a router's.
+// The product of a few rows with a small matrix, such as a router's.
 //
-// It lasts about as long as one load and two sums. A block spans the depth and takes a few pairs of
-// weight rows, which it holds before the previous kernel ends. Each thread has one pack of every
-// row of both factors, so the normalised x never leaves its registers.
+// It lasts about as long as one load and two sums. A block spans the depth and takes one row of x
+// and a few pairs of weight rows, which it holds before the previous kernel ends. Each thread has
+// one pack of every row of both factors, so the normalised x never leaves its registers.
+#include "gpu/divisor.h"
 #include "ops/linear/pairs.h"
 #include "ops/norm/normalise.h"
 
@@ -41,18 +42,17 @@ HOTOPS_DEVICE float block_sums(const Floats<Count>& values, float* exchange) {
   return total;
 }
 
-template <class T, int Pairs, int Tokens>
+template <class T, int Pairs>
 __global__ void __launch_bounds__(ProductPolicy::kMaxColumnThreads)
-    multiply_columns(LinearProblem p) {
+    multiply_columns(LinearProblem p, Divisor tiles) {
   using P = Pack<T>;
   constexpr int kRows = 2 * Pairs;
   const int column = thread_index() * P::kLength;
   const bool inside = column < p.depth;
-  const auto holds = [&](int token) { return inside && (token == 0 || token < p.rows); };
+  const auto [token, tile] = tiles.split(blockIdx.x);
   const int own_row = lane_index() % kRows;
-  const int own_token = thread_index() / kRows;
-  const int64_t pair = int64_t{blockIdx.x} * Pairs + own_row / 2;
-  const bool stores = own_token < p.rows && own_row % 2 == 0 && pair < p.pairs();
+  const int64_t pair = int64_t{tile} * Pairs + own_row / 2;
+  const bool stores = thread_index() < kRows && own_row % 2 == 0 && pair < p.pairs();
   const T* row = p.weights.row<T>(row_of_pair(p, pair, own_row % 2));
   if (!p.settled) await_previous_kernel();
   P weights[kRows];
@@ -64,36 +64,24 @@ __global__ void __launch_bounds__(ProductPolicy::kMaxColumnThreads)
   const P norm_weight = p.normed && inside ? P::load(p.norm.weight.at<T>() + column) : P{};
   await_previous_kernel();
 
-  P x[Tokens];
-#pragma unroll
-  for (int t = 0; t < Tokens; ++t) {
-    if (holds(t)) x[t] = P::load(p.x.at<T>(t) + column);
-  }
+  P x = inside ? P::load(p.x.at<T>(token) + column) : P{};
   const PairAddends addends =
-      stores ? add_residual<T>(p, own_token, pair, load_biases<T>(p, pair)) : PairAddends{};
+      stores ? add_residual<T>(p, token, pair, load_biases<T>(p, pair)) : PairAddends{};
   float* const exchange = shared_memory<float>();
   if (p.normed) {
-    Floats<Tokens> squares;
-#pragma unroll
-    for (int t = 0; t < Tokens; ++t) squares[t] = dot(x[t].values(), x[t].values());
-    const float own_scale = inverse_rms(
-        block_sums(squares, exchange + group_count() * Tokens * kRows), p.depth, p.norm.eps);
-#pragma unroll
-    for (int t = 0; t < Tokens; ++t) {
-      const float scale = Tokens == 1 ? own_scale : shuffle(own_scale, t);
-      if (!holds(t)) continue;
-      x[t] = P::round(normalised(x[t].values(), scale, norm_weight.values(), p.norm.offset));
-      if (p.norm_out && blockIdx.x == 0) x[t].store(p.norm_out.at<T>(t) + column);
-    }
+    const Floats<1> squares{{dot(x.values(), x.values())}};
+    const float scale =
+        inverse_rms(block_sums(squares, exchange + group_count() * kRows), p.depth, p.norm.eps);
+    if (inside) x = P::round(normalised(x.values(), scale, norm_weight.values(), p.norm.offset));
+    if (inside && p.norm_out && tile == 0) x.store(p.norm_out.at<T>(token) + column);
   }
 
-  Floats<Tokens * kRows> sums;
+  Floats<kRows> sums;
 #pragma unroll
-  for (int i = 0; i < Tokens * kRows; ++i)
-    sums[i] = dot(weights[i % kRows].values(), x[i / kRows].values());
+  for (int r = 0; r < kRows; ++r) sums[r] = dot(weights[r].values(), x.values());
   const float first = block_sums(sums, exchange);
   const float second = shuffle_xor(first, 1);
-  if (stores) store_pair<T>(p, own_token, pair, first + addends.first, second + addends.second);
+  if (stores) store_pair<T>(p, token, pair, first + addends.first, second + addends.second);
 }
 
 }  // namespace
@@ -101,10 +89,9 @@ __global__ void __launch_bounds__(ProductPolicy::kMaxColumnThreads)
 void run_by_columns(Call& call, const LinearProblem& problem, const ProductPolicy& policy) {
   with_half_type(problem.dtype, [&](auto element) {
     using T = decltype(element);
-    auto* kernel = policy.tokens > 1         ? multiply_columns<T, 2, kScalarTokens>
-                   : policy.group_pairs == 2 ? multiply_columns<T, 2, 1>
-                                             : multiply_columns<T, 4, 1>;
-    launch(call, kernel, ceil_div(problem.pairs(), policy.group_pairs), policy, problem);
+    auto* kernel = policy.group_pairs == 2 ? multiply_columns<T, 2> : multiply_columns<T, 4>;
+    const int64_t tiles = ceil_div(problem.pairs(), policy.group_pairs);
+    launch(call, kernel, problem.rows * tiles, policy, problem, Divisor(tiles));
   });
 }
 

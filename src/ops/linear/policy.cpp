@@ -4,7 +4,6 @@
 
 #include "ops/linear/ring_policy.h"
 #include "ops/linear/sm90_policy.h"
-
 namespace hotops {
 namespace {
 
@@ -71,26 +70,28 @@ void add_scalar(std::vector<ProductPolicy>& policies, const Hardware& hardware,
 
 // The weights must fit half of the card's registers, and can wait there only with dependent launch.
 bool suits_columns(const Hardware& hardware, const LinearShape& shape) {
-  // Every block normalises all rows, which costs too much unless an SM has a single block.
+  // Each row reads the weights for itself. For Qwen3.6's router on an H200, eight rows still gained
+  // 2 us, and sixteen nothing.
   const bool has_few_rows =
-      shape.rows == 1 || (shape.rows <= kScalarTokens && shape.weight_rows <= 4 * hardware.sms);
+      shape.rows == 1 || (shape.rows <= 8 && shape.weight_rows <= 4 * hardware.sms);
   return hardware.dependent_launch && has_few_rows && shape.dtype != DType::float32 &&
          pack_length(hardware, shape.dtype, shape.aligned) > 1 &&
          !(shape.normed && shape.wide_norm) && shape.depth > 0 &&
          shape.depth <= 8 * ProductPolicy::kMaxColumnThreads &&
-         shape.weight_bytes() <= int64_t{hardware.sms} * hardware.registers_per_sm * 4 / 2;
+         shape.rows * shape.weight_bytes() <=
+             int64_t{hardware.sms} * hardware.registers_per_sm * 4 / 2;
 }
 
 ProductPolicy by_columns(const LinearShape& shape) {
   // More pairs take longer, but leave fewer registers to anything but weights. On an H200 they
   // gained 0.9 us on 12 MiB, and lost 0.2 on 8.
-  const int pairs = shape.rows == 1 && shape.weight_bytes() > 10 << 20 ? 4 : 2;
+  const int pairs = shape.weight_bytes() > 10 << 20 ? 4 : 2;
   ProductPolicy policy;
   policy.pack = 8;
   policy.threads = static_cast<int>(round_up(shape.depth / policy.pack, 64));
   policy.registers = 64;
-  policy.tokens = scalar_tokens(shape);
-  policy.shared_bytes = policy.threads / kGroupLanes * policy.tokens * (2 * pairs + 1) * 4;
+  policy.tokens = 1;
+  policy.shared_bytes = policy.threads / kGroupLanes * (2 * pairs + 1) * 4;
   policy.why = "a small matrix waits in registers for x";
   policy.by_columns = true;
   policy.group_pairs = pairs;

@@ -60,7 +60,7 @@ struct ProductPolicy : Policy {
   int splits = 1;        // sm90: parts of the depth, each for a block of a cluster or a ring's warp
 
   bool float_tiles = false;  // portable
-  bool by_columns = false;   // portable: the kernel for one row, in which a block spans the depth
+  bool by_columns = false;   // portable: a block spans the depth, for one row
   bool ring = false;         // sm90: the kernel for up to eight rows, whose blocks loop over tiles
 
   HOTOPS_INLINE int tile_pairs() const {
