@@ -5,9 +5,6 @@
 namespace hotops {
 namespace {
 
-// On an H200, twice as much gained no more, and four times as much slowed the step.
-constexpr int kOfferedBytes = 2 << 20;
-
 struct Offer {
   GraphEnd kernel;
   int parameters = 0;
@@ -24,13 +21,13 @@ std::optional<GraphEnd> graph_end(const Call& call) {
 
 }  // namespace
 
-void offer_lookahead(const Call& call, int parameters, int64_t blocks) {
+void offer_lookahead(const Call& call, int parameters, int64_t blocks, int bytes) {
   latest = {};
   const std::optional<GraphEnd> end = blocks > 0 ? graph_end(call) : std::nullopt;
   if (!end || end->node == nullptr) return;
   latest.kernel = *end;
   latest.parameters = parameters;
-  latest.pieces_left = kOfferedBytes / Lookahead::kPieceBytes;
+  latest.pieces_left = bytes / Lookahead::kPieceBytes;
   latest.lookahead.blocks = static_cast<int>(lesser(blocks, call.hardware().sms));
 }
 

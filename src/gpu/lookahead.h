@@ -18,11 +18,11 @@ HOTOPS_DEVICE void prefetch_ahead(const Lookahead& ahead) {
 }
 
 // For a kernel whose last parameter is a Lookahead, which follows those that are given.
-template <class... Parameters, class... Given>
+template <int Bytes = Lookahead::kUsualBytes, class... Parameters, class... Given>
 void launch_looking_ahead(const Call& call, void (*kernel)(Parameters...), int64_t blocks,
                           const Policy& policy, const Given&... given) {
   launch(call, kernel, blocks, policy, given..., Lookahead{});
-  offer_lookahead(call, sizeof...(Parameters), blocks);
+  offer_lookahead(call, sizeof...(Parameters), blocks, Bytes);
 }
 
 }  // namespace hotops::gpu

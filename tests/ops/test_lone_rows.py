@@ -39,19 +39,27 @@ def test_formats(target, half, parts):
     check(target, call, every_policy=parts == FORMATS["awq"])
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        dict(extras=["biases", "norm_weight", "norm_out", "residual"]),
-        dict(extras=["biases", "norm_weight"], activation="gelu"),
-    ],
-    ids=["residual", "gated"],
-)
-def test_plain_weights_share_the_launch(target, options):
-    call = calls.fused_linear(bfloat16, 1, 600, [64, 16, 16], **options)
-    call = with_packed_weights(call, FP8, None, FP8)
+@pytest.mark.parametrize("depth", [600, 4360])
+@pytest.mark.parametrize("normed", [[], ["norm_weight", "norm_out"]], ids=["bare", "normed"])
+def test_a_few_plain_rows_share_the_launch(target, normed, depth):
+    call = calls.fused_linear(
+        bfloat16, 1, depth, [64, 16, 3], extras=["biases", "residual", *normed]
+    )
+    call = with_packed_weights(call, FP8, None, None)
     assert kernels_for_lone_rows(target, call) == ["packed_product"]
-    check(target, call)
+    check(target, call, every_policy=depth == 600)
+
+
+@pytest.mark.parametrize(
+    ("ways", "activation"),
+    [([FP8, None, FP8], None), ([FP8, FP8, None], "gelu")],
+    ids=["between", "gated"],
+)
+def test_other_plain_rows_take_another_kernel(target, ways, activation):
+    options = dict(extras=["biases", "norm_weight"], activation=activation)
+    call = with_packed_weights(calls.fused_linear(bfloat16, 1, 600, [64, 16, 16], **options), *ways)
+    assert not kernels_for_lone_rows(target, call)
+    check(target, call, every_policy=False)
 
 
 @pytest.mark.parametrize("way", [FP8, NVFP4, AWQ], ids=lambda way: way[0])

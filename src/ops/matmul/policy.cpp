@@ -7,6 +7,9 @@
 namespace hotops {
 namespace {
 
+// The kernel for a lone row needs a block for each.
+constexpr int kMostPlainRows = 256;
+
 bool can_norm_portably(const PackedShape& shape) {
   return size_of(shape.dtype) == 2 && shape.needs.streamable;
 }
@@ -99,7 +102,9 @@ std::vector<SlabPolicy> streaming_policies(const Hardware& hardware, const Packe
   work.most_tokens = static_cast<int>(lesser(shape.rows, 32));
   work.gated = shape.gated;
   work.normed = shape.normed;
-  work.lone_rows = shape.rows == 1 && shape.experts == 0 && shape.needs.suits_lone_rows;
+  const int64_t plain_rows = shape.needs.last_plain_rows;
+  work.lone_rows = shape.rows == 1 && shape.experts == 0 && shape.needs.suits_lone_rows &&
+                   plain_rows >= 0 && plain_rows <= (shape.gated ? 0 : kMostPlainRows);
   work.other_bytes = kNormExchangeBytes;
   return policies_for_tiles(hardware, work);
 }

@@ -9,8 +9,10 @@ void SlabNeeds::include(const Tensor& weight, const WeightView& view) {
   if (view.is_plain()) {
     streamable &= in_whole_packs(weight);
     has_plain = true;
+    if (last_plain_rows >= 0) last_plain_rows += view.rows;
     return;
   }
+  if (has_plain) last_plain_rows = -1;
   const SlabLayout& layout = view.layout;
   streamable &= layout.suits_tensor_cores() && !weight.format.int8_activations && depth <= 1 << 20;
   if (!streamable) return;
@@ -78,8 +80,7 @@ SlabPolicy lone_row_policy(const SlabNeeds& needs, int bands, int depth_groups, 
   const auto steps = static_cast<int>(ceil_div(needs.depth, LoneRowTile::kStepColumns));
   const int64_t rings = int64_t{bands} * depth_groups *
                         LoneRowTile::ring_bytes(needs.bits, ceil_div(steps, depth_groups));
-  const int64_t staged =
-      int64_t{rows} * LoneRowTile::staged_bytes(steps) + (needs.has_plain ? 2 * needs.depth : 0);
+  const int64_t staged = int64_t{rows} * LoneRowTile::staged_bytes(steps);
   SlabPolicy policy;
   policy.tier = GpuTier::sm80;
   policy.threads = bands * depth_groups * kGroupLanes;

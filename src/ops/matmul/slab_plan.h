@@ -42,6 +42,7 @@ struct SlabNeeds {
   bool streams_scales = false;
   bool streamable = true;
   bool has_plain = false;
+  int64_t last_plain_rows = 0;  // negative if a packed weight follows a plain one
   bool suits_lone_rows = true;  // if it is streamable
   LoneRowFormat lone_row_format;
 
@@ -59,6 +60,7 @@ struct SlabPolicy : Policy {
   bool lone_row = false;  // the kernel of lone_row.h, which has only bands and depth groups
 
   std::string describe() const {
+    if (tier == GpuTier::sm90) return fields("teams", bands, "depth_groups", depth_groups);
     if (lone_row) return fields("lone_row", 1, "bands", bands, "depth_groups", depth_groups);
     return fields("tokens", kSlabTiles[tile].tokens, "slabs", kSlabTiles[tile].slabs, "bands",
                   bands, "depth_groups", depth_groups, "token_rows", token_rows, "panels", panels,

@@ -55,7 +55,17 @@ class Launches {
     const int64_t slabs = ceil_div(work_.weight_rows, kSlabRows);
     const int64_t even = round_up(lesser(greater(bands, 1), slabs), work_.gated ? 2 : 1);
     if (even * depth_groups * kGroupLanes > LoneRowTile::kMostThreads) return;
-    keep(lone_row_policy(work_.needs, static_cast<int>(even), depth_groups, 1, work_.other_bytes));
+    SlabPolicy policy =
+        lone_row_policy(work_.needs, static_cast<int>(even), depth_groups, 1, work_.other_bytes);
+    // Blocks that start early go to whichever SMs have room, two at a time. Keeping a slab to each
+    // SM gained 0.5 us in Qwen3.6's output projections, but two slabs lost as much in Llama's.
+    const bool has_slab_per_sm =
+        work_.matrices == 1 && slabs <= hardware_.sms && 2 * slabs > hardware_.sms;
+    const int over_half =
+        lesser(hardware_.shared_bytes_per_sm / 2, hardware_.shared_bytes_per_block);
+    if (hardware_.dependent_launch && has_slab_per_sm)
+      policy.shared_bytes = greater(policy.shared_bytes, over_half);
+    keep(policy);
   }
 
   std::vector<SlabPolicy> finish() {
@@ -96,8 +106,9 @@ void add_for_lone_rows(Launches& launches, const Hardware& hardware, const SlabW
   const int groups = even <= 2 ? kMostGroups : LoneRowTile::kMostGroups;
   const int most_split = largest_power_of_two(work.needs.depth / LoneRowTile::kStepColumns / 2);
   const int split = lesser(largest_power_of_two(groups / even), most_split);
-  const bool halves = !work.gated && even % 2 == 0 && even * split > kMostGroups;
-  if (work.matrices == 1 && even <= groups) launches.add_lone_row(halves ? even / 2 : even, split);
+  const bool halves = !work.gated && (even % 2 == 0 || even > 4) && even * split > kMostGroups;
+  if (work.matrices == 1 && even <= groups)
+    launches.add_lone_row(halves ? ceil_div(even, 2) : even, split);
   // Where experts overflow a wave, shorter groups end the next sooner. For Qwen3.6's four tokens, a
   // layer gained 0.9 us with eight bits, and lost 2.4 with four.
   const bool overflows = work.matrices > 1 && even * split >= LoneRowTile::kMostGroups;

@@ -11,13 +11,15 @@ namespace {
 using UpProblem = PackedExpertsProblem<PackedExpertsShape>;
 using DownProblem = PackedExpertsProblem<PackedTokenDownShape>;
 
+// What the memory can bring while the second product runs. On an H200, 6 MiB gained less.
+constexpr int kIdleMemoryBytes = 4 << 20;
+
 // A block takes a tile of one choice, and the first half of its bands are gates. The shared expert
 // needs no routing, so its blocks keep the memory busy meanwhile.
 template <class T, Encoding Kind, bool Plain>
 __global__ void __launch_bounds__(LoneRowTile::kMostThreads, 1)
     lone_row_up(const __grid_constant__ LoneRowLaunch plan, Divisor tiles, Divisor slots,
-                int tile_slabs, const __grid_constant__ UpProblem p, Lookahead ahead) {
-  prefetch_ahead(ahead);
+                int tile_slabs, const __grid_constant__ UpProblem p) {
   auto* words = reinterpret_cast<uint32_t*>(plan.after_rows(1));
   const unsigned publishers = publishing_blocks(p.routing);
   if (blockIdx.x < publishers) return publish_routing(p, words);
@@ -73,7 +75,7 @@ template <class T, Encoding Kind, bool Biased, bool Lean>
 __global__ void __launch_bounds__(Lean ? LoneRowTile::kLeanThreads : LoneRowTile::kMostThreads,
                                   Lean ? 2 : 1)
     lone_row_down(const __grid_constant__ LoneRowLaunch plan, Divisor tiles,
-                  const __grid_constant__ DownProblem p) {
+                  const __grid_constant__ DownProblem p, Lookahead ahead) {
   const auto [token, tile] = tiles.split(blockIdx.x);
   const int k = plan.band() < p.topk ? plan.band() : -1;
   const int expert = k < 0 ? 0 : published_expert(p, token, k);
@@ -85,11 +87,11 @@ __global__ void __launch_bounds__(Lean ? LoneRowTile::kLeanThreads : LoneRowTile
   const bool stores = thread_index() < kSlabRows && column < p.hidden;
   float* const addend = sums_of_group(group_count()) + thread_index();
   if (stores) *addend = p.residual ? to_float(p.residual.at<T>(token)[column]) : 0;
+  const float share = k >= 0            ? published_weight(p, token, k)
+                      : p.shared_logits ? sigmoid(p.shared_logits.load(token))
+                                        : 1;
   await_previous_kernel();
 
-  const float given = k >= 0            ? p.weights.load(token, k)
-                      : p.shared_logits ? p.shared_logits.load(token)
-                                        : kInfinity;
   if (Biased && stores) *addend += p.weighted_bias<T>(token, column);
   const StagedRow x = plan.staged_row(plan.band());
   const int band_threads = kGroupLanes << plan.split_shift;
@@ -100,7 +102,8 @@ __global__ void __launch_bounds__(Lean ? LoneRowTile::kLeanThreads : LoneRowTile
                  band_threads);
   }
   block_barrier();
-  slab.multiply(x, expert < 0 ? 0 : k >= 0 ? given : sigmoid(given));
+  prefetch_ahead(ahead);  // All that this kernel reads has arrived, or nearly.
+  slab.multiply(x, expert < 0 ? 0 : share);
   block_barrier();
   if (!stores) return;
   const float total = total_of_groups(0, group_count() + 1, thread_index());
@@ -118,8 +121,8 @@ void run_lone_rows(Call& call, const UpProblem& p, const SlabPolicy& policy) {
     using T = decltype(element);
     constexpr Encoding kKind = decltype(kind)::value;
     auto* kernel = p.epilogue.is_plain ? lone_row_up<T, kKind, true> : lone_row_up<T, kKind, false>;
-    launch_looking_ahead(call, kernel, publishing_blocks(p.routing) + blocks, policy, plan,
-                         Divisor(tiles), Divisor(p.slots()), tile_slabs, p);
+    launch(call, kernel, publishing_blocks(p.routing) + blocks, policy, plan, Divisor(tiles),
+           Divisor(p.slots()), tile_slabs, p);
   });
 }
 
@@ -134,7 +137,8 @@ void run_lone_rows(Call& call, const DownProblem& p, const SlabPolicy& policy) {
     if (policy.registers == LoneRowTile::kLeanRegisters)
       kernel = p.epilogue.down_bias ? lone_row_down<T, kKind, true, true>
                                     : lone_row_down<T, kKind, false, true>;
-    launch(call, kernel, p.tokens * tiles, policy, plan, Divisor(tiles), p);
+    launch_looking_ahead<kIdleMemoryBytes>(call, kernel, p.tokens * tiles, policy, plan,
+                                           Divisor(tiles), p);
   });
 }
 

@@ -3,6 +3,35 @@
 #include <cmath>
 
 namespace hotops {
+namespace {
+
+bool suits_fp8_jobs(const PackedExpertsShape& shape) {
+  const LoneRowFormat& format = shape.needs.lone_row_format;
+  return !shape.by_token && shape.suits_lone_rows() && format.encoding == Encoding::e4m3 &&
+         format.row_scales < 0 && 1 << format.group_shift >= Fp8ExpertsTile::kLeastGroup &&
+         shape.hidden % Fp8ExpertsTile::kColumns == 0 &&
+         shape.width % Fp8ExpertsTile::kColumns == 0 && shape.tokens * shape.slots() < 1 << 16;
+}
+
+// It has no teams if the rows are too long for one.
+SlabPolicy fp8_jobs_policy(const PackedExpertsShape& shape) {
+  using Tile = Fp8ExpertsTile;
+  SlabPolicy policy;
+  policy.tier = GpuTier::sm90;
+  policy.depth_groups =
+      static_cast<int>(ceil_div(shape.needs.depth, Tile::kPieces * Tile::kColumns));
+  policy.bands = Tile::kMostGroups / policy.depth_groups;
+  policy.bands -= policy.bands * policy.depth_groups % 2;
+  policy.threads = policy.bands * policy.depth_groups * kGroupLanes;
+  policy.registers = 255;
+  const auto list_bytes = static_cast<int>(4 * (shape.experts + 2 + shape.most_jobs()) +
+                                           2 * shape.tokens * shape.slots());
+  policy.shared_bytes = policy.bands * policy.depth_groups * Tile::kGroupBytes + list_bytes;
+  policy.why = "persistent blocks stream even shares of the experts that have tokens";
+  return policy;
+}
+
+}  // namespace
 
 std::vector<SlabPolicy> candidates(const Hardware& hardware, const PackedExpertsShape& shape) {
   const int64_t choices = shape.tokens * shape.topk;
@@ -17,7 +46,18 @@ std::vector<SlabPolicy> candidates(const Hardware& hardware, const PackedExperts
   work.gated = shape.is_up;
   work.lone_rows = shape.by_token && shape.suits_lone_rows();
   work.other_bytes = shape.other_bytes();
-  return policies_for_experts(hardware, work);
+  std::vector<SlabPolicy> policies = policies_for_experts(hardware, work);
+  if (suits_fp8_jobs(shape)) {
+    // With little to read, listing the jobs takes longer than it saves. Six groups are too few to
+    // keep up with the memory.
+    const SlabPolicy policy = fp8_jobs_policy(shape);
+    const bool wins =
+        policy.threads == Fp8ExpertsTile::kMostGroups * kGroupLanes &&
+        work.tokens <= Fp8ExpertsTile::kTokens &&
+        work.matrices * shape.width * shape.hidden >= int64_t{hardware.sms} * (384 << 10);
+    if (policy.bands > 0) policies.insert(wins ? policies.begin() : policies.end(), policy);
+  }
+  return policies;
 }
 
 std::vector<SlabPolicy> candidates(const Hardware& /*hardware*/,

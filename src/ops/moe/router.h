@@ -197,10 +197,15 @@ HOTOPS_DEVICE void publish_routing(const FewTokenArguments& p, uint32_t* words) 
   find_expert(p, blockIdx.x, p.routing.topk - 1, words, /*publishes=*/true);
 }
 
-// For the down kernel, which may ask before its wait.
+// These two are for the down kernel, which may ask before its wait.
 HOTOPS_DEVICE int published_expert(const FewTokenArguments& p, int64_t token, int k) {
   if (!p.routing.logits) return p.expert_of(token, k);
   return p.expert_of.local(load_handed_over(p.routing.ids.at<int32_t>(token, k)));
+}
+
+HOTOPS_DEVICE float published_weight(const FewTokenArguments& p, int64_t token, int k) {
+  if (!p.routing.logits) return p.weights.load(token, k);
+  return bit_cast<float>(load_handed_over(p.routing.weights.at<int32_t>(token, k)));
 }
 
 }  // namespace hotops::gpu
