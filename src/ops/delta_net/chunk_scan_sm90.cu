@@ -38,8 +38,7 @@ HOTOPS_DEVICE void produce(ScanStorage<T, Consumers>& shared, const DeltaRulePro
     shared.keys_free[ring.stage].wait(ring.parity ^ 1);
     if (leads) stage.chunk.fetch_probes(maps, key_head, first, keys_full);
     if (finds_terms) stage.chunk.gates.set(gates);
-    warp_barrier();
-    if (leads) keys_full.arrive_expecting(sizeof(stage.chunk.probes));
+    leads ? keys_full.arrive_expecting(sizeof(stage.chunk.probes)) : keys_full.arrive();
 
     while (!finds_terms && ready == 0) {
       const bool exists = lane_index() * kTokens < left;
@@ -256,7 +255,7 @@ __global__ void __launch_bounds__((Consumers + (Normed ? 2 : 1)) * kWarpgroupThr
   auto& shared = *static_cast<ScanStorage<T, Consumers>*>(__cvta_shared_to_generic(address));
   if (thread_index() == 0) {
     for (int i = 0; i < kStages; ++i) {
-      shared.keys_full[i].init(1);
+      shared.keys_full[i].init(kGroupLanes);
       shared.rest_full[i].init(1);
       shared.keys_free[i].init(Consumers * kWarpsPerConsumer);
       shared.rest_free[i].init(Normed ? kWarpgroupThreads : kWriters);

@@ -221,7 +221,8 @@ class alignas(1024) ChunkStage {
   // forward through a column.
   HOTOPS_DEVICE static void invert(DiagonalBlock& x) {
     using Quad = Pack<float>;
-    const int column = lane_index() % kSide;
+    // Without the shuffle, the compiler keeps the identity's column in registers between chunks.
+    const int column = shuffle(lane_index(), lane_index() % kSide);
     Quad::Values own[4] = {};
 #pragma unroll
     for (int i = 0; i < kSide; ++i) {

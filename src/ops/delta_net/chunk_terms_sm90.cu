@@ -32,8 +32,7 @@ HOTOPS_DEVICE void serve(typename Storage<T>::Team& team, const DeltaRuleProblem
       parity ^= 1;
     }
     refill();
-    warp_barrier();
-    if (!leads) return;
+    if (!leads) return team.full.arrive();
     if (current >= 0) {
       team.stage.for_each_run(
           static_cast<ChunkTerms<T, kWidth>*>(pending.terms)[current],
@@ -74,7 +73,7 @@ __global__ void __launch_bounds__((kTeams + 1) * kWarpgroupThreads, 1)
                const __grid_constant__ PendingTerms pending, int items) {
   auto& shared = shared_storage<Storage<T>>();
   if (thread_index() < kTeams) {
-    shared.teams[thread_index()].full.init(1);
+    shared.teams[thread_index()].full.init(kGroupLanes);
     shared.teams[thread_index()].found.init(kWarpgroupThreads);
     publish_barriers();
     prefetch_map(thread_index() == 0 ? maps.q : maps.k);

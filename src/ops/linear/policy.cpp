@@ -72,8 +72,9 @@ void add_scalar(std::vector<ProductPolicy>& policies, const Hardware& hardware,
 bool suits_columns(const Hardware& hardware, const LinearShape& shape) {
   // Each row reads the weights for itself. For Qwen3.6's router on an H200, eight rows still gained
   // 2 us, and sixteen nothing.
+  const int most_rows = shape.depth >= 1024 ? 8 : 4;
   const bool has_few_rows =
-      shape.rows == 1 || (shape.rows <= 8 && shape.weight_rows <= 4 * hardware.sms);
+      shape.rows == 1 || (shape.rows <= most_rows && shape.weight_rows <= 4 * hardware.sms);
   return hardware.dependent_launch && has_few_rows && shape.dtype != DType::float32 &&
          pack_length(hardware, shape.dtype, shape.aligned) > 1 &&
          !(shape.normed && shape.wide_norm) && shape.depth > 0 &&
