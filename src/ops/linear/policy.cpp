@@ -4,6 +4,7 @@
 
 #include "ops/linear/ring_policy.h"
 #include "ops/linear/sm90_policy.h"
+
 namespace hotops {
 namespace {
 
@@ -71,7 +72,7 @@ void add_scalar(std::vector<ProductPolicy>& policies, const Hardware& hardware,
 // The weights must fit half of the card's registers, and can wait there only with dependent launch.
 bool suits_columns(const Hardware& hardware, const LinearShape& shape) {
   // Each row reads the weights for itself. For Qwen3.6's router on an H200, eight rows still gained
-  // 2 us, and sixteen nothing.
+  // 2 us, and sixteen nothing. Shorter rows were not timed above four.
   const int most_rows = shape.depth >= 1024 ? 8 : 4;
   const bool has_few_rows =
       shape.rows == 1 || (shape.rows <= most_rows && shape.weight_rows <= 4 * hardware.sms);
