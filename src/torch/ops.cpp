@@ -1,6 +1,7 @@
 // torch.ops.hotops. Every op writes into its arguments and returns nothing, so none needs a shape
 // function: the Python wrappers allocate.
 #include "hotops/hotops.h"
+#include "ops/screen/screen.h"
 #include "torch/binding.h"
 
 namespace hotops::torch_host {
@@ -212,6 +213,14 @@ void pack_weight(Context& context, In out, In codes, In scales, Maybe zero_point
   hotops::pack_weight(context, out, {codes, scales, zero_points, mins, super_scales, super_mins});
 }
 
+void fill_screen(Context& context, In codes, In spans, In weight) {
+  hotops::fill_screen(context, {codes, spans}, weight);
+}
+
+void screened_linear(Context& context, In out, In x, In weight, In codes, In spans, int64_t top_k) {
+  hotops::screened_linear(context, out, x, weight, {codes, spans}, top_k);
+}
+
 constexpr bool kWithFormats = true;
 
 struct Op {
@@ -317,6 +326,8 @@ constexpr Op kOps[] = {
      "float top_p, Tensor? top_ps, float min_p, Tensor? min_ps, Tensor(c!)? peaks"},
     {"rescore_logits", boxed<rescore_logits>,
      "Tensor(a!) logits, Tensor x, Tensor weight, Tensor? bias"},
+    {"screened_linear", boxed<screened_linear>,
+     "Tensor(a!) out, Tensor x, Tensor weight, Tensor codes, Tensor spans, int top_k"},
 };
 
 }  // namespace
@@ -334,15 +345,21 @@ STABLE_TORCH_LIBRARY_IMPL(hotops, CUDA, library) {
   for (const Op& op : kOps) library.impl(op.name, op.function);
 }
 
-// Packing is a step of loading, on the CPU alone, so it is not among the ops.
+// These prepare weights, so they are not among the ops.
 STABLE_TORCH_LIBRARY(hotops_loading, library) {
   library.def(
       "pack_weight(Tensor(a!) out, Tensor codes, Tensor scales, Tensor? zero_points, Tensor? mins, "
       "Tensor? super_scales, Tensor? super_mins, int[] formats) -> ()");
+  library.def("fill_screen(Tensor(a!) codes, Tensor(b!) spans, Tensor weight) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(hotops_loading, CPU, library) {
   library.impl("pack_weight", boxed<pack_weight, kWithFormats>);
+  library.impl("fill_screen", boxed<fill_screen>);
+}
+
+STABLE_TORCH_LIBRARY_IMPL(hotops_loading, CUDA, library) {
+  library.impl("fill_screen", boxed<fill_screen>);
 }
 
 }  // namespace hotops::torch_host

@@ -6,6 +6,7 @@ import torch
 from hotops import _control
 from hotops._measuring.machine import confined
 from hotops._models.loading import find_model, require_patch
+from hotops._ops import screen
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 REPLAYS = 1000
@@ -18,6 +19,12 @@ def model(request):
     model = find_model(request.param, "cuda", layers=4)
     require_patch(model)
     return model
+
+
+@pytest.fixture(autouse=True)
+def _heads_are_screened(monkeypatch):
+    """As in the whole models."""
+    monkeypatch.setattr(screen, "_MOST_OF_MODEL", 1)
 
 
 def everything_written(model, prompt):

@@ -52,6 +52,7 @@ def _capture_tapes(worker, sizes):
     limits = dict(cudagraph_mode=mode, max_cudagraph_capture_size=max(_TOKENS))
     vars(runner.compilation_config).update(sizes | limits)
     runner.get_model().hotops_report.wants_mixed_graphs = True
+    runner._recorder = SimpleNamespace(run_and_record=partial(_run_and_tape, InterpretedFunction))
     stand_ins = [
         (cudagraph_utils, "graph_capture", lambda *_: nullcontext(SimpleNamespace(stream=None))),
         (cudagraph_utils, "capture_pool", lambda *_: nullcontext()),
@@ -68,8 +69,15 @@ def _capture_tapes(worker, sizes):
             runner.vllm_config, runner.device, mode, {runner.decode_query_len: runner.max_num_reqs}
         )
         # A tape cannot repeat vLLM's attention.
-        runner.speculator.init_cudagraph_manager(mode if runner._knows_drafter else mode.NONE)
+        if runner.speculator is not None:
+            runner.speculator.init_cudagraph_manager(mode if runner._knows_drafter else mode.NONE)
         runner.capture_model(profile_only=True)
+
+
+def _run_and_tape(triton_kernel, work):
+    with _recording(triton_kernel, tape := _tape._Recording(runs_alone=False), None, None):
+        work()
+    return tape.replay
 
 
 @contextmanager

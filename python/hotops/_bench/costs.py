@@ -51,7 +51,7 @@ def cost_of_call(call: Call) -> Cost:
 
 def cost_of(op: str, arguments: Arguments) -> Cost:
     """The cost of `torch.ops.hotops.<op>`. It waits for the device to read lengths and routing."""
-    indexed = ("weight",) if op == "embedding" else _INDEXED
+    indexed = ("weight",) if op in ("embedding", "screened_linear") else _INDEXED
     sizes = {name: _bytes(value) for name, value in arguments.items() if name not in indexed}
     results = sum(sizes.pop(name, 0) for name in RESULTS)
     more = _BY_OP[op](arguments) if op in _BY_OP else Cost()
@@ -134,6 +134,7 @@ def _delta_rule(arguments: Arguments) -> Cost:
 _BY_OP = {
     "linear": _linear,
     "fused_linear": _linear,
+    "screened_linear": _linear,
     "rotary_embedding": _rope,
     "rope_and_cache": _rope,
     "latent_rope_and_cache": _rope,

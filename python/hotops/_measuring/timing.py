@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from hotops._transformers.graphs import GraphRecorder
+from hotops._graph import GraphRecorder
 
 Call = Callable[[], object]
 

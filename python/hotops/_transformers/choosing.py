@@ -63,6 +63,12 @@ class Chooser:
         """What a graph of `choose` depends on, apart from its tensors."""
         return replace(self._choice, penalised_from=0, banned={}), self._dtype, self.ended is None
 
+    @property
+    def needed_logits(self) -> int:
+        """How many of a row's largest logits decide its token, or 0 if any may."""
+        top_k = self._choice.top_k if self.samples else 1
+        return top_k + len(self._banned_tokens) if top_k and self._penalties is None else 0
+
     def split(self, outcome: Tensor) -> tuple[Tensor, Tensor]:
         """The tokens and the largest logits in `outcome`, or in a copy of it."""
         return outcome[0], outcome[1].view(torch.float32)[: outcome.shape[1]]

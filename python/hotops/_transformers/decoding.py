@@ -3,6 +3,7 @@
 import time
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import torch
@@ -12,6 +13,7 @@ from hotops._interrupts import inference_mode
 from hotops._layers import Decoder, Projection
 from hotops._layers.foreign import Function
 from hotops._ops.linear import linear
+from hotops._ops.screen import pays_to_screen
 from hotops._transformers.cache import Past
 from hotops._transformers.callbacks import Scoring
 from hotops._transformers.choosing import Chooser
@@ -42,6 +44,14 @@ class Head(NamedTuple):
         weights = [*projection.weights, *projection.biases]
         places = [(x.data_ptr(), x.shape, getattr(x, "_format", None)) for x in weights]
         return places, self.softcap, self.divisor
+
+    @property
+    def bare_weight(self) -> Tensor | None:
+        """The weight, if its product is all that the head does."""
+        projection = self.projection
+        if not isinstance(projection, Projection) or projection.biases:
+            return None
+        return projection.weights[0] if self.softcap is None and self.divisor is None else None
 
     def project(
         self, hidden: Tensor, decoder: Decoder, logits: Tensor, normed: Tensor | None = None
@@ -97,6 +107,17 @@ class FastLoop:
     @property
     def is_native(self) -> bool:
         return not self.reading.left and isinstance(self.head.projection, Projection)
+
+    @cached_property
+    def screened_weight(self) -> Tensor | None:
+        """The head's, if a screen serves this call. Each fills it, since the weight may change."""
+        weight, needed = self.head.bare_weight, self.chooser.needed_logits
+        if weight is None or self.scoring is not None:
+            return None
+        if not pays_to_screen(weight, self.reading.weight_bytes, len(self.live), needed):
+            return None
+        self.workspace.screen.fill(weight)
+        return weight
 
     def choose_first(self) -> None:
         """It needs nothing of the cache."""
@@ -163,7 +184,7 @@ class FastLoop:
         recording = self.workspace.step if is_home else Recording()
         # A graph that is kept has tables for the longest stretch that may come.
         span = min(self.past.length + self.past.room_at_home, _MAX_STRETCH) if is_home else steps
-        step = Step(self, recording, count, steps, span)
+        step = Step(self, recording, count, steps, span, may_screen=True)
         recorder = self.recorder if self.is_native and steps >= _MIN_STEPS_TO_RECORD else None
         for index in range(steps):
             self.take_step(step, index, recorder)
@@ -175,14 +196,22 @@ class Step:
     """One step, from `chooser.tokens` to the next. It may run `steps` times."""
 
     def __init__(
-        self, loop: FastLoop, recording: Recording, count: int, steps: int, span: int
+        self,
+        loop: FastLoop,
+        recording: Recording,
+        count: int,
+        steps: int,
+        span: int,
+        may_screen: bool = False,
     ) -> None:
         self._loop, self.recording, self.count = loop, recording, count
         self.normed: Tensor | None = None  # receives the input of the head
         self._freezes_states = loop.past.has_states
+        self._screened = loop.screened_weight if may_screen else None
         self.stretch = loop.stretch(count, steps, recording, span)
+        screen = None if self._screened is None else loop.workspace.screen.codes.data_ptr()
         recording.expect(
-            (loop.past.layout, loop.head.facts, loop.chooser.facts, loop.scoring is None)
+            (loop.past.layout, loop.head.facts, loop.chooser.facts, loop.scoring is None, screen)
         )
 
     def __call__(self) -> None:
@@ -194,11 +223,19 @@ class Step:
                 loop.past.state_slots.masked_fill_(loop.chooser.ended.all(), -1)
             hidden = loop.reading.embedding_scale(self._embed())
             batch = loop.reading.with_tokens(stretch.batch, loop.chooser.tokens)
-            hidden = loop.reading.decoder(hidden, batch, stretch.pasts)
-            loop.head.project(hidden, loop.reading.decoder, loop.logits, self.normed)
+            self._project(loop.reading.decoder(hidden, batch, stretch.pasts))
             if loop.scoring is None:
                 loop.chooser.choose(loop.logits, stretch.counts)
             stretch.counters.add_(1)
+
+    def _project(self, hidden: Tensor) -> None:
+        loop, decoder = self._loop, self._loop.reading.decoder
+        if self._screened is None:
+            loop.head.project(hidden, decoder, loop.logits, self.normed)
+        else:
+            assert decoder.norm is not None
+            states, top_k = decoder.norm(hidden), loop.chooser.needed_logits
+            loop.workspace.screen.logits(states, self._screened, top_k, loop.logits)
 
     def _embed(self) -> Tensor:
         embed, tokens = self._loop.reading.embed, self._loop.chooser.tokens

@@ -14,9 +14,11 @@ import torch
 from torch import nn
 from torch.utils._device import DeviceContext
 
+from hotops._graph import GraphRecorder
+from hotops._ops.screen import Screen
 from hotops._tape import TapeRecorder
 from hotops._transformers.buffers import Home, sequence_bytes
-from hotops._transformers.graphs import GraphRecorder, Recorder, Recording, is_eager
+from hotops._transformers.graphs import Recorder, Recording, is_eager
 
 if TYPE_CHECKING:  # These import transformers.
     from hotops._transformers.cache import Past
@@ -40,6 +42,8 @@ class Need(NamedTuple):
 class Workspace:
     """Without a home, it serves one call."""
 
+    screen: Screen  # its shelf's
+
     def __init__(self, home: Home | None = None) -> None:
         self.home = home
         self.prompts: dict[int, Recording] = defaultdict(Recording)  # by their number of rows
@@ -56,6 +60,7 @@ class _Shelf:
         self.device = device
         self.recorder = GraphRecorder(device) if device.type == "cuda" else None
         self.aside = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+        self.screen = Screen()
         self._circumstances: Hashable = None
         self._workspaces: dict[int, Workspace] = {}  # by number of sequences, the latest last
 
@@ -163,6 +168,7 @@ def workspace_for(
         else:
             workspace = Workspace()
             shelf.await_head_starts()
+        workspace.screen = shelf.screen
         try:
             yield workspace, shelf.recorder_for(runs_alone) if keeps else None
         finally:

@@ -25,6 +25,8 @@ class Release(NamedTuple):
     runs_adapters: bool = False
     # Latent attention rests on how vLLM builds its own, and on how it describes that cache.
     runs_latent_attention: bool = False
+    # Replaying whole steps rests on knowing all that vLLM's runner does in one.
+    replays_steps: bool = False
 
 
 TESTED = {
@@ -37,6 +39,7 @@ TESTED = {
         verifies_drafts=True,
         runs_adapters=True,
         runs_latent_attention=True,
+        replays_steps=True,
     ),
 }
 
@@ -153,6 +156,11 @@ def scores_prompts(runner: Any) -> bool:
     """Whether a request under way wants log-probabilities at its prompt's tokens."""
     scorer = runner.prompt_logprobs_worker
     return bool(scorer.in_progress_prompt_logprobs or getattr(scorer, "token_id_scores", None))
+
+
+def graph_among(arguments: Sequence[Any]) -> Any:
+    """From the arguments of `prepare_inputs` after the first: the graph that the step will run."""
+    return arguments[0 if version() == "0.25.1" else 1]
 
 
 def sampled_rows(arguments: Sequence[Any]) -> tuple[Tensor, Any, Tensor]:

@@ -4,16 +4,18 @@ At small batches the host, not the card, would set the pace.
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from vllm.config import CUDAGraphMode
 from vllm.platforms import current_platform
 from vllm.v1.worker.gpu.input_batch import combine_sampled_and_draft_tokens, prepare_pos_seq_lens
 
-from hotops._vllm import releases
+from hotops._graph import GraphRecorder
+from hotops._vllm import releases, steady
 from hotops._vllm.acceptance import Acceptance
 from hotops._vllm.forward import FusedForward
+from hotops._vllm.head import ScreenedHead
 from hotops._vllm.keepers import StateKeeper
 from hotops._vllm.mixed_graphs import add_mixed_graphs
 from hotops._vllm.report import HOST_WORK, SAMPLING, VERIFYING, Report
@@ -62,6 +64,10 @@ class Runner(VllmRunner):
     _had_checkpoints = False
     # The last step's tokens by request, and its batch, if it only decoded.
     _decoded: tuple[dict[str, int], Any] | None = None
+    _graph: Any = None  # that vLLM chose for the step under way
+    _head: ScreenedHead | None = None  # if there may be steady steps
+    _steady: steady.SteadyDecode | None = None
+    _like_steps = 0  # in a row, which were not steady yet
 
     def take_over(self) -> None:
         """Once the models are loaded."""
@@ -74,6 +80,40 @@ class Runner(VllmRunner):
                 self.fused.acceptance = Acceptance(self, keepers)
         self._has_all_metadata = _report_of(model).has_all_mixers and self._knows_drafter
         state.prepare_attn = partial(self._metadata, state.prepare_attn)
+        if self._has_all_metadata and steady.may_be_steady(self.vllm_config):
+            self._head = ScreenedHead(self)
+
+    def execute_model(self, scheduler_output: Any, *arguments: Any, **options: Any) -> Any:
+        is_alike = (
+            self._head is not None
+            and self._decoded is not None
+            and self._decoded[0] == scheduler_output.num_scheduled_tokens
+            and len(self._decoded[0]) <= steady.MOST_REQUESTS
+            and steady.only_advances(scheduler_output)
+        )
+        if not is_alike:
+            self._steady, self._like_steps = None, 0
+        elif self._steady is not None:
+            return self._steady.run_model(scheduler_output)
+        output = super().execute_model(scheduler_output, *arguments, **options)
+        self._like_steps += is_alike and self._graph.cg_mode == CUDAGraphMode.FULL
+        if self._like_steps == steady.STEPS_BEFORE_CAPTURE and self._head is not None:
+            self._steady = steady.SteadyDecode(self, self._graph, self._recorder, self._head)
+        return output
+
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        may_draw = grammar_output is None and self.execute_model_state is not None
+        if may_draw and self._steady is not None and self._steady.draws:
+            return self._steady.draw()
+        return super().sample_tokens(grammar_output)
+
+    def on_target_weights_replaced(self) -> None:
+        self._forget_batch()
+        super().on_target_weights_replaced()
+
+    @cached_property
+    def _recorder(self) -> GraphRecorder:
+        return GraphRecorder(self.device)
 
     def _metadata(
         self, build: Callable[..., Any], batch: Any, mode: Any, *more: Any, **options: Any
@@ -113,7 +153,10 @@ class Runner(VllmRunner):
     def prepare_inputs(self, scheduler_output: Any, *arguments: Any) -> Any:
         scheduled = scheduler_output.num_scheduled_tokens
         if self._decoded is not None and self._decoded[0] == scheduled:
-            return self._advanced(self._decoded[1])
+            self._graph, batch = releases.graph_among(arguments), self._decoded[1]
+            self.advance_on_host(batch)
+            self.advance_on_device(batch)
+            return batch
         batch = super().prepare_inputs(scheduler_output, *arguments)
         may_keep = self._knows_drafter and not batch.is_prefilling_np.any()
         self._decoded = (scheduled, batch) if may_keep else None
@@ -121,7 +164,7 @@ class Runner(VllmRunner):
             self.fused.only_ends_are_read = not releases.scores_prompts(self)
         elif self._drafter is not None and self._knows_drafter:
             # Its first pass takes the model's batch, and has no graphs of mixed ones.
-            _, graph, _ = arguments
+            graph = releases.graph_among(arguments)
             self._drafter_is_eager = graph not in self.speculator.prefill_cudagraph_manager.graphs
         return batch
 
@@ -133,15 +176,17 @@ class Runner(VllmRunner):
         return super()._get_num_drafted_and_verified(batch)
 
     def _forget_batch(self) -> None:
-        self._decoded, self.fused.only_ends_are_read = None, False
+        self._decoded, self._steady, self.fused.only_ends_are_read = None, None, False
         self._drafter_is_eager = self._drafter is not None
 
-    def _advanced(self, batch: Any) -> Any:
-        """The same requests, one step on."""
-        buffers, requests = self.input_buffers, self.req_states
-        batch.num_computed_tokens_np = requests.num_computed_tokens_np[batch.idx_mapping_np]
+    def advance_on_host(self, batch: Any) -> None:
+        """These two take the same requests one step on."""
+        batch.num_computed_tokens_np = self.req_states.num_computed_tokens_np[batch.idx_mapping_np]
         lengths = batch.seq_lens_cpu_upper_bound.numpy()
         lengths[: batch.num_reqs] = batch.num_computed_tokens_np + batch.num_scheduled_tokens
+
+    def advance_on_device(self, batch: Any) -> None:
+        buffers, requests = self.input_buffers, self.req_states
         prepare_pos_seq_lens(
             batch.idx_mapping,
             batch.query_start_loc,
@@ -160,4 +205,3 @@ class Runner(VllmRunner):
             batch.cu_num_logits,
             len(batch.logits_indices),
         )
-        return batch

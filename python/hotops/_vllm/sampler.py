@@ -49,15 +49,29 @@ class Sampler(VllmSampler):
             **{name: values[::width] for name, values in options.filters.items()},
         )
 
+    def only_draws(self, batch: Any) -> bool:
+        """Whether `draw` does all that a call would, for a batch that only decodes."""
+        on_host = batch.idx_mapping_np
+        reports = self.compute_nans or self.get_logprobs_dims(on_host) is not None
+        edits_logits = self._options_of(batch.idx_mapping, on_host).edits_logits
+        return not (reports or edits_logits or self.trace_replay_state)
+
+    def draw(self, logits: Tensor, batch: Any, out: Tensor) -> None:
+        options = self._options_of(batch.idx_mapping, batch.idx_mapping_np)
+        sample(logits, options.seeds, batch.positions[: len(out)], **options.filters, out=out)
+
     def _prepare(self, logits: Tensor, batch: Sequence[Any]) -> tuple[Tensor, Tensor, _Options]:
         """The logits to draw from, and each row's position and options."""
         requests, on_host, positions = releases.sampled_rows(batch)
-        options = self._options
-        if options is None or options.requests is not requests:
-            options = self._options = self._gather(requests, on_host)
+        options = self._options_of(requests, on_host)
         if options.edits_logits:
             logits = self.apply_sampling_params(logits, *batch, skip_top_k_top_p=True)
         return logits, positions, options
+
+    def _options_of(self, requests: Tensor, on_host: Any) -> _Options:
+        if self._options is None or self._options.requests is not requests:
+            self._options = self._gather(requests, on_host)
+        return self._options
 
     def _gather(self, requests: Tensor, on_host: Any) -> _Options:
         states = self.sampling_states
