@@ -59,10 +59,10 @@ def test_most_products_are_spared(target, half, rows, vocabulary, depth, top_k):
 
 @pytest.mark.large
 @halves
-@pytest.mark.parametrize(("rows", "depth"), [(1, 2048), (4, 2880), (2, 8192)])
+@pytest.mark.parametrize(("rows", "depth"), [(1, 2048), (4, 2880), (2, 4096)])
 def test_real_sizes(target, half, rows, depth):
     x = (torch.randn(rows, depth) * torch.randn(depth).exp()).to(half)
-    weight = (torch.randn((1 << 26) // depth + 3, depth) * 0.02).to(half)
+    weight = (torch.randn((1 << 27) // depth + 3, depth) * 0.02).to(half)
     spared = assert_largest_are_right(screened(target, x, weight, 20), x, weight, 20)
     assert (spared > len(weight) * 0.75).all()
 

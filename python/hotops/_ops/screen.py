@@ -11,6 +11,7 @@ _screened_linear = native_op("screened_linear")
 
 MOST_ROWS = 4
 MOST_TOP_K = 128
+_MOST_DEPTH = 4096
 _STEP_COLUMNS = 32
 _LEAST_BYTES = 32 << 20  # A smaller screen saves less time than its second kernel takes.
 _MOST_OF_MODEL = 0.025
@@ -28,6 +29,7 @@ def pays_to_screen(weight: Tensor, model_bytes: int, rows: int, top_k: int) -> b
         rows <= MOST_ROWS
         and 0 < top_k <= MOST_TOP_K
         and _LEAST_BYTES <= weight.numel() <= most_bytes
+        and weight.shape[1] <= _MOST_DEPTH
         and weight.shape[1] % _STEP_COLUMNS == weight.data_ptr() % _STEP_COLUMNS == 0
         and _control.hardware(weight.device)["tier"] != "portable"
     )
@@ -46,7 +48,7 @@ class Screen:
         torch.ops.hotops_loading.fill_screen(self.codes, self.spans, weight.detach())
 
     def logits(self, x: Tensor, weight: Tensor, top_k: int, out: Tensor | None = None) -> Tensor:
-        """Each row's `top_k` largest are those of `linear(x, weight)`. The rest are only smaller."""
+        """Each row's `top_k` largest are those of `linear(x, weight)`. The rest are smaller."""
         if out is None:
             out = x.new_empty(len(x), len(weight))
         _screened_linear(out, x, weight, self.codes, self.spans, top_k)

@@ -35,7 +35,8 @@ struct ScreenPolicy : Policy {
   static constexpr int kGroups = kThreads / kGroupLanes;
   static constexpr int kMostRows = 4;
   static constexpr int kStepColumns = 32;
-  static constexpr int kMostDepth = 16384;  // keeps a lane's sums within 32 bits
+  // The bounds widen with the root of the depth, and ever more tokens pass them.
+  static constexpr int kMostDepth = 4096;
   // The tokens are dealt to this many blocks. The k-th of their best is a floor for the k-th of all.
   static constexpr int kHands = 512;
   static constexpr int kMostTopK = kHands / 4;
