@@ -4,7 +4,7 @@ A layer's `keys` and `values` lie in buffers that have spare columns, as long as
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -279,22 +279,23 @@ class Past:
                 _lend_states(layer, *(state.clone() for state in _states_of(layer)))
         tenants.clear()
 
-    def place(self, live: Tensor, new: int, skips_padding: bool = False) -> list[Pages]:
+    def place(self, live: Tensor, new: int, skips_padding: bool = False) -> Iterator[Pages]:
         """Where a batch lies that ends with the last `new` columns of `live`."""
-        return [group.place(live, new, skips_padding) for group in self._groups]
+        return (group.place(live, new, skips_padding) for group in self._groups)
 
-    def open(self, places: Sequence[Pages]) -> Iterator[PagedCache | RecurrentState | None]:
+    def open(self, places: Iterable[Pages]) -> Iterator[PagedCache | RecurrentState | None]:
         """Each layer's past, made when its turn comes, while a GPU is busy with those before."""
-        paged = {
-            layer: partial(group.paged, index, pages)
-            for group, pages in zip(self._groups, places, strict=True)
-            for index, layer in enumerate(group.layers)
-        }
+        paged: dict[Any, Callable[[], PagedCache]] = {}
         for mixer, layer in zip(self._mixers, self._layers, strict=True):
             if isinstance(mixer, DeltaNet):
                 yield self._open_state(layer, mixer)
-            else:
-                yield paged[layer]() if layer in paged else None
+                continue
+            paged = paged or {
+                layer: partial(group.paged, index, pages)
+                for group, pages in zip(self._groups, places, strict=True)
+                for index, layer in enumerate(group.layers)
+            }
+            yield paged[layer]() if layer in paged else None
 
     def columns(self, index: int, new: int) -> tuple[Tensor, Tensor]:
         """The keys and values of the attention layer `index`, between `reserve` and `commit`."""

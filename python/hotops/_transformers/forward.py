@@ -22,6 +22,7 @@ from hotops._transformers.padding import Padding, live_rows, packed_batch
 from hotops._transformers.prompts import GRAPHED_ROWS, Prompt, current_prompt
 from hotops._transformers.provenance import survey_of
 from hotops._transformers.reading import Reading, current_reading
+from hotops._transformers.rope import LateTables
 from hotops._transformers.subclassing import NOTES, is_overridden, shipped_class
 from hotops._transformers.workspaces import release
 
@@ -311,7 +312,7 @@ def run_layers(
     skips_padding = has_padding and bool(prompt and prompt.padding_is_unseen)
     computed = is_live if skips_padding else torch.ones_like(is_live)
     rows = live_rows(computed, reading.device)
-    batch = Batch(rows, reading.rope.tables(position_ids.to(reading.device), sequences))
+    batch = Batch(rows, LateTables(reading.rope, position_ids.to(reading.device), sequences))
     batch = batch._replace(
         image_features=images.at(rows, embeddings), longest_context=live.shape[1]
     )
@@ -334,7 +335,7 @@ def run_layers(
     hidden = embeddings.reshape(-1, width).index_select(0, rows)  # the layers overwrite this copy
     places = past.place(live, new, skips_padding)
     if prompt is not None and is_graphed:
-        hidden = prompt.run_layers(hidden, batch, past, places)
+        hidden = prompt.run_layers(hidden, batch, past, list(places))
     elif prompt is not None and prompt.shows_only_ends and is_plain and new > 1:
         assert batch.cu_seqlens is not None
         ends = batch.cu_seqlens[1:].long() - 1

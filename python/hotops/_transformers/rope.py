@@ -1,5 +1,7 @@
 """Tables of cosines and sines from a model's own rotary module, so that every scaling holds."""
 
+from collections.abc import Iterator, Mapping
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -44,3 +46,23 @@ class Rope(NamedTuple):
             name: table.expand(sequences, -1, -1).contiguous().flatten(0, 1)
             for name, table in tables.items()
         }
+
+
+class LateTables(Mapping[str, Tensor]):
+    """`Rope.tables`, made when a layer first asks. By then a GPU has a product to work on."""
+
+    def __init__(self, rope: Rope, position_ids: Tensor, sequences: int) -> None:
+        self._make = partial(rope.tables, position_ids, sequences)
+
+    @cached_property
+    def _tables(self) -> dict[str, Tensor]:
+        return self._make()
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._tables[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tables)
+
+    def __len__(self) -> int:
+        return len(self._tables)

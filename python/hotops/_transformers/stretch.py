@@ -37,7 +37,7 @@ class Stretch:
             tables = reading.rope.tables(positions, sequences)
         self._tables = {name: recording.fixed(("table", name), x) for name, x in tables.items()}
 
-        places = past.place(torch.nn.functional.pad(live, (0, columns), value=True), columns)
+        places = [*past.place(torch.nn.functional.pad(live, (0, columns), value=True), columns)]
         rows = torch.arange(sequences, device=reading.device)
         counters = [torch.full_like(rows, count), rows * span]
         for pages in places:

@@ -90,8 +90,10 @@ struct Slab {
   // Each moves 16 rows, from `row` on, between memory and a group's registers.
   template <class T, int N>
   HOTOPS_DEVICE void load(const DeltaRuleProblem& p, int row, Block (&state)[N]) const {
+    // ptxas would set constants before the warpgroup has its registers, and spill the state.
+    const float zero = shuffle(0.0F, lane_index());
 #pragma unroll
-    for (int n = 0; n < N; ++n) state[n] = {};
+    for (int n = 0; n < N; ++n) state[n] = make_block([&](int, int) { return zero; });
     if (!resumes) return;
     visit<N>(p, slot, row, [&](int n, int q, const float* stored, auto aligned) {
       const float2 neighbours = aligned ? *reinterpret_cast<const float2*>(stored)

@@ -1,6 +1,6 @@
 // The scan of chunk.h with wgmma. Each consumer warpgroup carries 64 rows of the state. One more
 // warp feeds them through the copy engine, and three carry off the results, which consumers leave
-// in the place of the values. If the gated norm is part of that, a whole warpgroup does it instead.
+// in the place of the values. If the gated norm is part of that, two warpgroups do it instead.
 //
 // Where there are two consumers, a short sequence's terms never leave the SM: each consumer finds
 // those of one chunk, and then both scan the two chunks.
@@ -241,12 +241,13 @@ HOTOPS_DEVICE void take_role(ScanStorage<T, Consumers>& shared, const DeltaRuleP
     if constexpr (Consumers > 1 || Normed) grow_registers<Normed ? 240 : 224>();
     consume(shared, p, slab, warpgroup - 1, finds_terms);
   } else if constexpr (Normed) {
-    write_normed_results(shared, p, slab, thread_index() % kWarpgroupThreads);
+    shrink_registers<104>();
+    write_normed_results(shared, p, slab, thread_index() - 2 * kWarpgroupThreads);
   }
 }
 
 template <class T, int Consumers, bool Normed = false>
-__global__ void __launch_bounds__((Consumers + (Normed ? 2 : 1)) * kWarpgroupThreads, 1)
+__global__ void __launch_bounds__((Consumers + 1) * kWarpgroupThreads + (Normed ? kNormingWriters : 0), 1)
     scan(const __grid_constant__ DeltaRuleProblem p, const __grid_constant__ Maps maps,
          const __grid_constant__ PendingTerms pending) {
   constexpr int kRows = Consumers * kTileColumns;
@@ -258,7 +259,7 @@ __global__ void __launch_bounds__((Consumers + (Normed ? 2 : 1)) * kWarpgroupThr
       shared.keys_full[i].init(kGroupLanes);
       shared.rest_full[i].init(1);
       shared.keys_free[i].init(Consumers * kWarpsPerConsumer);
-      shared.rest_free[i].init(Normed ? kWarpgroupThreads : kWriters);
+      shared.rest_free[i].init(Normed ? kNormingWriters : kWriters);
       shared.results_ready[i].init(Consumers * kWarpgroupThreads);
       shared.squares_full[i].init(1);
       shared.terms_found[i].init(kWarpgroupThreads);

@@ -55,6 +55,8 @@ struct HopperScan {
   static constexpr int kStages = 3;
   static constexpr int64_t kMaxTokens = 1 << 30;  // the copy engine counts in 32 bits
   static constexpr int kTermsTeams = 3;           // warpgroups, of a block that only finds terms
+  // With half as many, the scan waited for its norm on an H200.
+  static constexpr int kNormingThreads = 256;
   // Queries, keys, writes and reads, and 3 KiB for the scales and for the work.
   static constexpr int kTermsStageBytes =
       Chunks::kTokens * (3 * kWidth + Chunks::kTokens) * 2 + 3072;
@@ -114,8 +116,8 @@ inline std::vector<DeltaRulePolicy> candidates(const Hardware& hardware,
     const auto add = [&](int rows, bool takes_norm, const char* why) {
       DeltaRulePolicy policy;
       policy.tier = GpuTier::sm90;
-      policy.threads = 2 * rows + (takes_norm ? 256 : 128);
-      policy.registers = policy.threads > 256 ? 168 : 255;
+      policy.threads = 2 * rows + 128 + (takes_norm ? HopperScan::kNormingThreads : 0);
+      policy.registers = takes_norm ? 128 : policy.threads > 256 ? 168 : 255;
       policy.shared_bytes = HopperScan::shared_bytes(rows);
       policy.why = why;
       policy.chunk = Chunks::kTokens;

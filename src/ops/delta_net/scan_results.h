@@ -8,6 +8,7 @@ namespace hotops::gpu {
 
 constexpr int kStages = HopperScan::kStages;
 constexpr int kWriters = kWarpgroupThreads - kGroupLanes;
+constexpr int kNormingWriters = HopperScan::kNormingThreads;
 
 template <class T, int Consumers>
 struct ScanStorage {
@@ -69,7 +70,7 @@ HOTOPS_DEVICE void write_normed_results(ScanStorage<T, 1>& shared, const DeltaRu
                                         const Slab& slab, int writer) {
   using P = Pack<T>;
   constexpr int kRowPacks = kTileRowBytes / kPackBytes;
-  constexpr int kStep = kWarpgroupThreads / kRowPacks;
+  constexpr int kStep = kNormingWriters / kRowPacks;
   constexpr int kTurns = kTokens / kStep;
   const int pack = writer % kRowPacks;
   const int column = slab.first_row + pack * P::kLength;
@@ -85,6 +86,8 @@ HOTOPS_DEVICE void write_normed_results(ScanStorage<T, 1>& shared, const DeltaRu
 #pragma unroll
     for (int i = 0; i < kTurns; ++i, z += kStep * p.z.stride[0]) {
       if (token_of(i) < tokens) next_gates[i] = P::stream(z);
+      if (pack == 0 && first + kTokens + token_of(i) < slab.end)
+        prefetch_line(z + kTokens * p.z.stride[0]);
     }
   };
   load_gates(slab.begin);
