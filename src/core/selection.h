@@ -47,6 +47,12 @@ std::string label_of(const Method<Kind>& method) {
   return fields("method", method.name);
 }
 
+// A candidate's name in the tables of an earlier release, if that was another.
+template <class Candidate>
+std::string former_label_of(const Candidate& /*candidate*/) {
+  return {};
+}
+
 inline void describe_launch(LaunchRecord& record, const Policy& policy) {
   record.launch = policy;
   record.target = name_of(policy.tier);
@@ -64,7 +70,8 @@ size_t tuned_index(const Winners& winners, const char* name, const Shape& shape,
   if (winners.empty() || candidates.size() == 1) return 0;
   const auto winner = winners.find(name + (" " + shape.describe()));
   for (size_t i = 1; winner != winners.end() && i < candidates.size(); ++i) {
-    if (label_of(candidates[i]) == winner->second) return i;
+    const std::string& label = winner->second;
+    if (label_of(candidates[i]) == label || former_label_of(candidates[i]) == label) return i;
   }
   return 0;
 }

@@ -170,6 +170,11 @@ HOTOPS_DEVICE void load_bytes(void* to, const void* from, int bytes, Barrier& ba
 HOTOPS_DEVICE void store_bytes(void* to, const void* from, int bytes) {
   cute::SM90_BULK_COPY_S2G::copy(from, to, bytes);
 }
+// What lies outside the tensor is not written.
+template <class... Index>
+HOTOPS_DEVICE void store_box(const CUtensorMap& map, const void* from, Index... corner) {
+  cute::SM90_TMA_STORE::copy(&map, from, static_cast<int32_t>(corner)...);
+}
 HOTOPS_DEVICE void await_stores_read() {
   asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }

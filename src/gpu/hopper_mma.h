@@ -79,21 +79,6 @@ HOTOPS_DEVICE void wgmma(float (&d)[Count], const uint32_t (&a)[4], Operand b, b
   issue<Atom>(d, std::make_index_sequence<Count>{}, add, a[0], a[1], a[2], a[3], b.descriptor);
 }
 
-// An instruction's N is a constant.
-// Calls body(constant) with the least multiple of Step, from Low to High, that holds `rows`.
-template <int Low, int High, int Step = 8, class Body>
-HOTOPS_DEVICE void with_height(int rows, Body body) {
-  if constexpr (Low == High) {
-    body(std::integral_constant<int, Low>{});
-  } else {
-    constexpr int kMiddle = (Low + High) / 2 / Step * Step;
-    if (rows <= kMiddle)
-      with_height<Low, kMiddle, Step>(rows, body);
-    else
-      with_height<kMiddle + Step, High, Step>(rows, body);
-  }
-}
-
 // A run of mma.h's C fragments as one D.
 template <int Blocks>
 HOTOPS_DEVICE auto& flat(float (&fragments)[Blocks][4]) {

@@ -217,8 +217,9 @@ void fill_screen(Context& context, In codes, In spans, In weight) {
   hotops::fill_screen(context, {codes, spans}, weight);
 }
 
-void screened_linear(Context& context, In out, In x, In weight, In codes, In spans, int64_t top_k) {
-  hotops::screened_linear(context, out, x, weight, {codes, spans}, top_k);
+void screened_linear(Context& context, In out, In x, In weight, In codes, In spans, int64_t top_k,
+                     bool whole) {
+  hotops::screened_linear(context, out, x, weight, {codes, spans}, top_k, whole);
 }
 
 constexpr bool kWithFormats = true;
@@ -327,7 +328,7 @@ constexpr Op kOps[] = {
     {"rescore_logits", boxed<rescore_logits>,
      "Tensor(a!) logits, Tensor x, Tensor weight, Tensor? bias"},
     {"screened_linear", boxed<screened_linear>,
-     "Tensor(a!) out, Tensor x, Tensor weight, Tensor codes, Tensor spans, int top_k"},
+     "Tensor(a!) out, Tensor x, Tensor weight, Tensor codes, Tensor spans, int top_k, bool whole"},
 };
 
 }  // namespace

@@ -81,6 +81,19 @@ def test_a_released_winner_for_a_few_rows_keeps_the_norm_apart(tuning_folder):
         ]
 
 
+@pytest.mark.parametrize(("sequences", "rows"), [(1, 128), (9, 64)])
+def test_a_released_winner_for_hoppers_scan_keeps_its_rows(tuning_folder, sequences, rows):
+    call = calls.gated_delta_rule(torch.bfloat16, [70] * sequences, (4, 8), (128, 128))
+    with emulated("h200"):
+        (default,) = plan(call.run, "cuda:0")[0]
+        released = f"sm90 threads={2 * rows + 128} chunk=64 rows={rows}"
+        _control.ask("store_winner", 0, default.key, released)
+    with emulated("h200"):
+        (tuned,) = plan(call.run, "cuda:0")[0]
+    assert (tuned.why, tuned.target) == ("tuned", "sm90")
+    assert tuned.policy.endswith(f"rows={rows}")
+
+
 def test_a_stored_method_is_taken(tuning_folder):
     def kernels():
         with _control.trace(methods=True) as launches:

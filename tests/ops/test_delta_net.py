@@ -98,7 +98,7 @@ def test_hoppers_scan_takes_terms_from_either_place(target, half, lengths, heads
     with _control.trace() as launches:
         call.to(target.device).run()
     on_hopper = [policy for policy in launches[0].candidates if policy.startswith("sm90")]
-    assert ["own_terms" in policy for policy in on_hopper] == [False, False, True]
+    assert sorted(policy.rpartition("=")[2] for policy in on_hopper) == ["128", "64"]
     for policy in on_hopper:
         with _control.forced({"delta_rule": policy}):
             check(target, call, every_policy=False)
@@ -151,7 +151,7 @@ def test_keys_of_very_different_sizes(target, dtype):
     check(target, call.replace(q=call["q"] * sizes.flip(0), k=call["k"] * sizes))
 
 
-@pytest.mark.parametrize("lengths", [[15, 16, 17], [192], [193, 0, 256]], ids=str)
+@pytest.mark.parametrize("lengths", [[15, 16, 17], [31, 32, 33], [192], [193, 0, 289]], ids=str)
 def test_lengths_round_blocks_and_stages(target, lengths):
     check(target, calls.gated_delta_rule(bfloat16, lengths, (1, 1), (72, 136), fresh=[0]))
 

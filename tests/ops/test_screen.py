@@ -20,11 +20,11 @@ def _only_on_tensor_cores(target):
         pytest.skip("no screen is made for this target")
 
 
-def screened(target, x, weight, top_k, kernel="screen"):
+def screened(target, x, weight, top_k, kernel="screen", whole=False):
     screen, x, weight = Screen(), x.to(target.device), weight.to(target.device)
     with dirty_workspaces(), _control.trace() as launches:
         screen.fill(weight)
-        logits = screen.logits(x, weight, top_k)
+        logits = screen.logits(x, weight, top_k, whole=whole)
     assert launches[-1].kernel == kernel
     return logits.cpu()
 
@@ -55,6 +55,14 @@ def test_most_products_are_spared(target, half, rows, vocabulary, depth, top_k):
     x, weight = torch.randn(rows, depth).to(half), torch.randn(vocabulary, depth).to(half)
     spared = assert_largest_are_right(screened(target, x, weight, top_k), x, weight, top_k)
     assert (spared > vocabulary / 2).all()
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_whole_logits_keep_the_bits_of_the_largest(target, rows):
+    x, weight = torch.randn(rows, 256).half(), torch.randn(900, 256).half()
+    logits = screened(target, x, weight, 40, whole=True)
+    assert not assert_largest_are_right(logits, x, weight, 40).any()
+    assert torch.equal(logits.topk(40).values, screened(target, x, weight, 40).topk(40).values)
 
 
 @pytest.mark.large

@@ -8,7 +8,7 @@ from hotops._ops import screen
 from tiny_models import build, patched, prompts
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-WITHOUT_SCREEN = dict(return_dict_in_generate=True, output_logits=True)
+WITHOUT_SCREEN = dict(logits_processor=[lambda tokens, scores: scores])
 
 
 @pytest.fixture
@@ -41,6 +41,15 @@ def test_the_text_is_that_of_the_whole_head_on_cuda(model, options):
     assert generate(model, **options, **WITHOUT_SCREEN)[0] == changed != expected
 
 
+def test_scores_are_whole_and_change_no_text_on_cuda(model):
+    options = dict(do_sample=True, top_k=3)
+    recording = dict(return_dict_in_generate=True, output_logits=True)
+    assert generate(model, **options) == generate(model, **options, **recording)
+    inputs = prompts((5, 3), "cuda") | recording | dict(do_sample=False, max_new_tokens=3)
+    ours, plain = model.generate(**inputs), model.generate(**inputs, **WITHOUT_SCREEN)
+    torch.testing.assert_close(ours.logits, plain.logits, rtol=2**-7, atol=1e-5)
+
+
 def test_banned_tokens_leave_room_for_others_on_cuda(model):
     free, _ = generate(model, do_sample=False)
     options = dict(do_sample=False, suppress_tokens=sorted({*free[0][5:], *free[1][5:]}))
@@ -57,7 +66,7 @@ def test_banned_tokens_leave_room_for_others_on_cuda(model):
         dict(lengths=[4] * (screen.MOST_ROWS + 1)),
         WITHOUT_SCREEN,
     ],
-    ids=str,
+    ids=["no top-k", "large top-k", "penalty", "batch", "processor"],
 )
 def test_calls_that_need_more_logits_get_no_screen_on_cuda(model, options):
     assert not generate(model, **options)[1]

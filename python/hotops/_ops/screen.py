@@ -47,9 +47,14 @@ class Screen:
             self.codes, self.spans = torch.empty_like(weight, dtype=torch.int8), spans
         torch.ops.hotops_loading.fill_screen(self.codes, self.spans, weight.detach())
 
-    def logits(self, x: Tensor, weight: Tensor, top_k: int, out: Tensor | None = None) -> Tensor:
-        """Each row's `top_k` largest are those of `linear(x, weight)`. The rest are smaller."""
+    def logits(
+        self, x: Tensor, weight: Tensor, top_k: int, out: Tensor | None = None, whole: bool = False
+    ) -> Tensor:
+        """Each row's `top_k` largest are those of `linear(x, weight)`. The rest are smaller.
+
+        If `whole`, the rest are right too, which takes longer than `linear` alone.
+        """
         if out is None:
             out = x.new_empty(len(x), len(weight))
-        _screened_linear(out, x, weight, self.codes, self.spans, top_k)
+        _screened_linear(out, x, weight, self.codes, self.spans, top_k, whole)
         return out

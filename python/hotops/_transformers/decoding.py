@@ -112,7 +112,7 @@ class FastLoop:
     def screened_weight(self) -> Tensor | None:
         """The head's, if a screen serves this call. Each fills it, since the weight may change."""
         weight, needed = self.head.bare_weight, self.chooser.needed_logits
-        if weight is None or self.scoring is not None:
+        if weight is None or (self.scoring is not None and self.scoring.calls_processors):
             return None
         if not pays_to_screen(weight, self.reading.weight_bytes, len(self.live), needed):
             return None
@@ -235,7 +235,9 @@ class Step:
         else:
             assert decoder.norm is not None
             states, top_k = decoder.norm(hidden), loop.chooser.needed_logits
-            loop.workspace.screen.logits(states, self._screened, top_k, loop.logits)
+            # Asking for the scores must not change how the deciding ones are rounded.
+            whole = loop.scoring is not None
+            loop.workspace.screen.logits(states, self._screened, top_k, loop.logits, whole)
 
     def _embed(self) -> Tensor:
         embed, tokens = self._loop.reading.embed, self._loop.chooser.tokens

@@ -1,4 +1,4 @@
-// The rule on tensor cores, 64 tokens at a time.
+// The rule on tensor cores, a chunk of tokens at a time: here 64, and on Hopper 32.
 //
 // Let a chunk start from the state S, and let d(i) be the decay from there through token i. What S
 // lacks of each value is r(j) = v(j) - d(j) S k(j), and the rest is linear in these:
@@ -56,7 +56,7 @@ struct Slab {
   int64_t begin, end;  // tokens
   int64_t slot;
   Checkpoint checkpoint;
-  int64_t first_terms;
+  int64_t sequence;
   int head;
   int first_row;
   bool resumes;
@@ -67,7 +67,8 @@ struct Slab {
 
   HOTOPS_DEVICE Slab(const DeltaRuleProblem& p, int rows) {
     const unsigned slabs = ceil_div(p.value_size, rows);
-    const int64_t sequence = blockIdx.x / slabs / p.value_heads;
+    // Engines put their prompts after their decodes, and a long one should begin first.
+    sequence = p.sequence_count - 1 - blockIdx.x / slabs / p.value_heads;
     head = static_cast<int>(blockIdx.x / slabs % p.value_heads);
     first_row = static_cast<int>(blockIdx.x % slabs) * rows;
     begin = p.sequences.start(sequence);
@@ -75,7 +76,11 @@ struct Slab {
     slot = p.sequences.slot(sequence);
     checkpoint = p.sequences.checkpoint(sequence);
     resumes = p.sequences.resumes(sequence);
-    first_terms = (begin / Chunks::kTokens + sequence) * p.value_heads + head;
+  }
+
+  // Among terms for [ragged tiles of a chunk each, value heads].
+  HOTOPS_DEVICE int64_t first_terms(const DeltaRuleProblem& p, int chunk_tokens) const {
+    return (begin / chunk_tokens + sequence) * p.value_heads + head;
   }
 
   // What padding gives. The whole block calls it.
@@ -85,6 +90,13 @@ struct Slab {
     if (row >= lesser(first_row + rows, p.value_size)) return;
     for (int64_t token = begin + group_index(); token < end; token += group_count())
       Pack<T>{}.store(p.out.at<T>(token, head) + row);
+  }
+
+  // A group asks for 16 rows, from `row` on.
+  HOTOPS_DEVICE void prefetch_state(const DeltaRuleProblem& p, int row) const {
+    row += lane_index();
+    if (resumes && p.aligned_state && lane_index() < kSide && row < p.value_size)
+      prefetch(p.state.at<float>(slot, head, row), p.key_size * sizeof(float));
   }
 
   // Each moves 16 rows, from `row` on, between memory and a group's registers.

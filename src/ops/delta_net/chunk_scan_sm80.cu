@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(kThreads)
   const auto tokens_from = [&](int64_t first) {
     return static_cast<int>(lesser(slab.end - first, Chunks::kTokens));
   };
-  const Terms* next_terms = all_terms + slab.first_terms;
+  const Terms* next_terms = all_terms + slab.first_terms(p, Chunks::kTokens);
   const auto fetch_inputs = [&](int64_t first) {
     const int tokens = tokens_from(first);
     copy_tile<kThreads, Width>(keys, p.k.at<T>(first, key_head), p.k.stride[0], tokens, p.key_size);

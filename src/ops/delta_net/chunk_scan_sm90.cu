@@ -1,77 +1,23 @@
-// The scan of chunk.h with wgmma. Each consumer warpgroup carries 64 rows of the state. One more
-// warp feeds them through the copy engine, and three carry off the results, which consumers leave
-// in the place of the values. If the gated norm is part of that, two warpgroups do it instead.
+// The scan of chunk.h with wgmma. Each consumer warpgroup carries 64 rows of the state, and the
+// first warpgroup moves their data.
 //
-// Where there are two consumers, a short sequence's terms never leave the SM: each consumer finds
-// those of one chunk, and then both scan the two chunks.
+// A block with two consumers has one more warpgroup, whose warps find the terms of a chunk each. A
+// block with one gets its terms from another kernel, and may have two warpgroups for the gated
+// norm.
 #include "gpu/hopper_tensor_map.h"
-#include "ops/delta_net/scan_results.h"
+#include "ops/delta_net/scan_moves.h"
 
 namespace hotops::gpu {
 namespace {
 
-constexpr int kWarpsPerConsumer = kWarpgroupThreads / kGroupLanes;
-
-struct Maps : ProbeMaps {
-  CUtensorMap v;
-};
-
-// One warp.
-template <class T, int Consumers>
-HOTOPS_DEVICE void produce(ScanStorage<T, Consumers>& shared, const DeltaRuleProblem& p,
-                           const Maps& maps, const Slab& slab, const PendingTerms& pending,
-                           bool finds_terms) {
-  const int key_head = slab.head / p.heads_per_key();
-  const bool leads = elect_one();
-  int64_t item = slab.first_terms;
-  int ready = 0;  // chunks from this one on, whose terms are known to be there
-  Ring<kStages> ring;
-  for (int first = static_cast<int>(slab.begin); first < slab.end; first += kTokens) {
-    auto& stage = shared.stages[ring.stage];
-    Barrier& keys_full = shared.keys_full[ring.stage];
-    const auto left = static_cast<int>(slab.end - first);
-    LaneGates gates{};
-    if (finds_terms) {
-      if (leads) prefetch_probes(maps, key_head, first);
-      gates = load_gates(p.gates, first, lesser(left, kTokens), slab.head);
-    }
-    shared.keys_free[ring.stage].wait(ring.parity ^ 1);
-    if (leads) stage.chunk.fetch_probes(maps, key_head, first, keys_full);
-    if (finds_terms) stage.chunk.gates.set(gates);
-    leads ? keys_full.arrive_expecting(sizeof(stage.chunk.probes)) : keys_full.arrive();
-
-    while (!finds_terms && ready == 0) {
-      const bool exists = lane_index() * kTokens < left;
-      ready =
-          count_raised(exists ? pending.are_ready + item + lane_index() * p.value_heads : nullptr);
-    }
-    Barrier& rest_full = shared.rest_full[ring.stage];
-    shared.rest_free[ring.stage].wait(ring.parity ^ 1);
-    warp_barrier();
-    if (leads) {
-      using Terms = ChunkTerms<T, kWidth>;
-      publish_shared_writes();  // the results, which the copy engine now overwrites
-      rest_full.arrive_expecting(sizeof(stage.values) + (finds_terms ? 0 : sizeof(Terms)));
-      for (int i = 0; i < Consumers; ++i) {
-        load_box<Eviction::EVICT_FIRST>(stage.values[i], maps.v, rest_full,
-                                        slab.first_row + i * kTileColumns, slab.head, first);
-      }
-      if (!finds_terms) {
-        stage.chunk.for_each_run(static_cast<const Terms*>(pending.terms)[item],
-                                 [&](void* here, const void* there, int bytes) {
-                                   load_bytes(here, there, bytes, rest_full);
-                                 });
-      }
-    }
-    item += p.value_heads;
-    --ready;
-    ring.advance();
-  }
-}
-
 // The compiler would read special registers again in the loop, and such reads queue behind
 // products.
 HOTOPS_DEVICE uint32_t opaque(uint32_t value, int from_lane) { return shuffle(value, from_lane); }
+
+template <int N>
+HOTOPS_DEVICE auto& flat(Block (&blocks)[N]) {
+  return reinterpret_cast<float(&)[N * sizeof(Block) / sizeof(float)]>(blocks);
+}
 
 // A lane's share of a value for each token.
 struct TokenScales {
@@ -89,6 +35,7 @@ struct TokenScales {
 
 // Stored blocks, one below the other.
 HOTOPS_DEVICE Operand stored_operand(const void* first) {
+  constexpr int kQuarterBytes = 128;
   return Operand::unswizzled(first, kQuarterBytes, 2 * kQuarterBytes);
 }
 
@@ -104,11 +51,17 @@ HOTOPS_DEVICE void start_product(Block (&sum)[N], Factor<T> (&x)[Depth], Y y_blo
   commit_products();
 }
 
+// Waits for a product, since which `Later` others were started.
+template <int Later, int N>
+HOTOPS_DEVICE void finish_product(Block (&sum)[N]) {
+  await_products<Later>();
+  pin(flat(sum));
+}
+
 template <class T, int Consumers>
-HOTOPS_DEVICE void consume(ScanStorage<T, Consumers>& shared, const DeltaRuleProblem& p,
-                           const Slab& slab, int consumer, bool finds_terms) {
-  constexpr int kColumnBlocks = kWidth / kSide;
-  const int warp = group_index() % kWarpsPerConsumer;
+HOTOPS_DEVICE void consume(ScanStorage<T, Consumers>& s, const DeltaRuleProblem& p,
+                           const Slab& slab, int consumer) {
+  const int warp = group_index() % kWarpgroupWarps;
   const int my_row = slab.first_row + consumer * kTileColumns + warp * kSide;
   const int my_column = opaque(column_of(0), lane_index());
   const int my_values = opaque(
@@ -122,18 +75,12 @@ HOTOPS_DEVICE void consume(ScanStorage<T, Consumers>& shared, const DeltaRulePro
   Block out[kBlocks];
   Factor<T> values[kBlocks];
   TokenScales key_scales, query_scales;
-  float decay;
   const auto round_state = [&] {
 #pragma unroll
     for (int n = 0; n < kColumnBlocks; ++n) {
       memory[n] = Factor<T>::round(state[n]);
       pin(memory[n].quarters);
     }
-  };
-  const auto start_recall = [&](const auto& probes) {
-    const Operand y = Operand::at(probes);
-    const auto step = [&](int n) { return y + ChunkStage<T>::probe_offset(n); };
-    start_product(recalled, memory, step, false);
   };
   const auto start_adding = [&](auto& sum, const auto& blocks) {
     const Operand y = stored_operand(blocks);
@@ -142,39 +89,38 @@ HOTOPS_DEVICE void consume(ScanStorage<T, Consumers>& shared, const DeltaRulePro
   };
 
   // Called while the chunk before is still at work, which hides the wait for these reads.
-  Ring<kStages> ring;
+  int chunk = 0;
+  Ring<ScanStorage<T, Consumers>::kStages> ring;
   const auto open_stage = [&] {
-    const auto& stage = shared.stages[ring.stage];
-    shared.keys_full[ring.stage].wait(ring.parity);
-    shared.rest_full[ring.stage].wait(ring.parity);
-    if (finds_terms) shared.terms_found[ring.stage].wait(ring.parity);
+    s.full.await(chunk);
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
-      load_matrices_transposed(values[i].quarters,
-                               stage.values[consumer] + my_values + i * kSide * kTileRowBytes);
+      load_matrices_transposed(values[i].quarters, s.values[ring.stage][consumer] + my_values +
+                                                       i * kSide * kTileRowBytes);
     }
-    key_scales.load(stage.chunk.scales.keys + my_column);
-    decay = stage.chunk.scales.state[0];
+    key_scales.load(s.terms[ring.stage].key_scales + my_column);
   };
 
-  const auto left_at_checkpoint = static_cast<int>(slab.end - slab.checkpoint.end + kTokens);
   // `left` counts the tokens from this chunk on.
-  const auto scan_chunk = [&](int left, bool opens_next) {
-    const int index = ring.stage;
-    auto& stage = shared.stages[index];
-    query_scales.load(stage.chunk.scales.queries + my_column);
-    start_recall(stage.chunk.probes);
-    finish_product<0>(recalled);
-    pin(flat(state));
+  const auto scan_chunk = [&](int left) {
+    const Terms<T>& terms = s.terms[ring.stage];
+    char* const results = s.values[ring.stage][consumer] + my_values;
+    Barrier& scanned = s.scanned.of(chunk);
+    const Operand probes = Operand::at(&s.probes[static_cast<unsigned>(chunk) % kProbeStages]);
+    query_scales.load(terms.query_scales + my_column);
+    start_product(
+        recalled, memory, [&](int n) { return probes + Probes::offset(n); }, false);
+    const float decay = *static_cast<const volatile float*>(terms.decay);
 #pragma unroll
     for (float& x : flat(state)) x *= decay;
+    finish_product<0>(recalled);
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
       lacking[i] = Factor<T>::round(make_block([&](int q, int e) {
         return values[i].at(q, e) / kHeadroom<T> - recalled[i].at(q, e) * key_scales.at(i, q, e);
       }));
     }
-    if (left < kTokens) {
+    if (__builtin_expect(left < kTokens, 0)) {
       // The tokens past the end are another sequence's, and may hold NaN.
 #pragma unroll
       for (int q = 0; q < 4 * kBlocks; ++q) {
@@ -182,109 +128,121 @@ HOTOPS_DEVICE void consume(ScanStorage<T, Consumers>& shared, const DeltaRulePro
         lacking[q / 4].quarters[q % 4] &= live > 1 ? ~0U : live == 1 ? 0xffffU : 0;
       }
     }
-    start_adding(state, stage.chunk.writes);
+    start_adding(state, terms.writes);
 
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
       out[i] = make_block(
           [&](int q, int e) { return recalled[kBlocks + i].at(q, e) * query_scales.at(i, q, e); });
     }
+    start_adding(out, terms.reads);
+    ++chunk;
     ring.advance();
-    if (opens_next) open_stage();
-    start_adding(out, stage.chunk.reads);
-    if (elect_one()) shared.keys_free[index].arrive();
+    if (left > kTokens) open_stage();
 
-    finish_product<1>(state);
+    finish_product<0>(state);
+    pin(flat(out));
     round_state();
-
-    finish_product<0>(out);
 #pragma unroll
-    for (int i = 0; i < kBlocks; ++i) {
-      store_matrices_transposed(stage.values[consumer] + my_values + i * kSide * kTileRowBytes,
+    for (int i = 0; i < kBlocks; ++i)
+      store_matrices_transposed(results + i * kSide * kTileRowBytes,
                                 round_result<T>(out[i]).quarters);
-    }
-    shared.results_ready[index].arrive();
-    if (left == left_at_checkpoint) slab.store<T>(p, slab.checkpoint.slot, my_row, state);
+    scanned.arrive();
   };
 
-  slab.load<T>(p, my_row, state);
-  for (int left = static_cast<int>(slab.end - slab.begin); left > 0;) {
-    if (const int tokens = left - consumer * kTokens; finds_terms && tokens > 0) {
-      Ring<kStages> own = ring;
-      if (consumer > 0) own.advance();
-      shared.keys_full[own.stage].wait(own.parity);
-      shared.rest_free[own.stage].wait(own.parity ^ 1);
-      shared.stages[own.stage].chunk.find_terms(p, tokens, 1 + consumer);
-      shared.terms_found[own.stage].arrive();
-    }
-    round_state();
-    open_stage();
-    const int stop = finds_terms ? greater(left - Consumers * kTokens, 0) : 0;
-#pragma unroll 1
-    for (; left > stop; left -= kTokens) scan_chunk(left, left - kTokens > stop);
+  // The first gates would queue behind the state, which has until their terms are found.
+  if constexpr (ScanStorage<T, Consumers>::kFindsTerms) {
+    slab.prefetch_state(p, my_row);
+    s.probes_full.await(0);
   }
-  slab.store<T>(p, slab.slot, my_row, state);
+  slab.load<T>(p, my_row, state);
+  round_state();
+  open_stage();
+  auto left = static_cast<int>(slab.end - slab.begin);
+#pragma unroll 1
+  for (bool is_checkpoint = slab.checkpoint.end > slab.begin;; is_checkpoint = false) {
+    const int stop = is_checkpoint ? static_cast<int>(slab.end - slab.checkpoint.end) : 0;
+#pragma unroll 1
+    for (; left > stop; left -= kTokens) scan_chunk(left);
+    slab.store<T>(p, is_checkpoint ? slab.checkpoint.slot : slab.slot, my_row, state);
+    if (!is_checkpoint) return;
+  }
+}
+
+template <class T>
+HOTOPS_DEVICE void find_own_terms(ScanStorage<T, 2>& s, const DeltaRuleProblem& p, const Slab& slab,
+                                  int warp) {
+  constexpr int kStages = ScanStorage<T, 2>::kStages;
+  const SlabChunks chunks(slab);
+#pragma unroll 1
+  for (int chunk = warp; chunk < chunks.count; chunk += kStages) {
+    const unsigned stage = static_cast<unsigned>(chunk) % kProbeStages;
+    s.probes_full.await(chunk);
+    s.finders[warp].find(p, s.probes[stage], s.gates[stage], chunks.length(chunk), s.terms[warp],
+                         [&] { s.scanned.await_before(chunk, kStages); });
+    s.full.of(chunk).arrive();
+  }
 }
 
 template <class T, int Consumers, bool Normed>
-HOTOPS_DEVICE void take_role(ScanStorage<T, Consumers>& shared, const DeltaRuleProblem& p,
-                             const Maps& maps, const Slab& slab, const PendingTerms& pending) {
-  const bool finds_terms = Consumers > 1 && slab.end - slab.begin <= pending.most_own_tokens;
-  if (const int warpgroup = warpgroup_index(); warpgroup == 0) {
-    if constexpr (Consumers > 1 || Normed) shrink_registers<56>();
-    if (group_index() > 0) {
-      if constexpr (!Normed) write_results(shared, p, slab, thread_index() - kGroupLanes);
-    } else {
-      produce(shared, p, maps, slab, pending, finds_terms);
+HOTOPS_DEVICE void take_role(ScanStorage<T, Consumers>& s, const DeltaRuleProblem& p,
+                             const ScanMaps& maps, const Slab& slab, const PendingTerms& pending) {
+  constexpr bool kFindsTerms = ScanStorage<T, Consumers>::kFindsTerms;
+  constexpr bool kSharesRegisters = kFindsTerms || Normed;
+  const int warpgroup = warpgroup_index(), warp = shuffle(group_index(), 0) % kWarpgroupWarps;
+  if (warpgroup == 0) {
+    if constexpr (kSharesRegisters) shrink_registers<48>();
+    if (warp == 0) {
+      move_values<Normed>(s, p, maps, slab);
+    } else if constexpr (kFindsTerms) {
+      load_probes(s, p, maps, slab, warp - 1, kWarpgroupWarps - 1);
+    } else if (warp == 1) {
+      load_probes(s, p, maps, slab, 0, 1);
+    } else if (warp == 2) {
+      load_terms(s, p, slab, pending);
     }
-  } else if (!Normed || warpgroup == 1) {
-    if constexpr (Consumers > 1 || Normed) grow_registers<Normed ? 240 : 224>();
-    consume(shared, p, slab, warpgroup - 1, finds_terms);
+  } else if (!kSharesRegisters || warpgroup <= Consumers) {
+    if constexpr (kSharesRegisters) grow_registers<Normed ? 208 : 168>();
+    consume(s, p, slab, warpgroup - 1);
+  } else if constexpr (kFindsTerms) {
+    find_own_terms(s, p, slab, warp);
   } else if constexpr (Normed) {
-    shrink_registers<104>();
-    write_normed_results(shared, p, slab, thread_index() - 2 * kWarpgroupThreads);
+    store_normed_results(s, p, slab, warpgroup - 2);
   }
 }
 
 template <class T, int Consumers, bool Normed = false>
-__global__ void __launch_bounds__((Consumers + 1) * kWarpgroupThreads + (Normed ? kNormingWriters : 0), 1)
-    scan(const __grid_constant__ DeltaRuleProblem p, const __grid_constant__ Maps maps,
+__global__ void __launch_bounds__(HopperScan::threads(Consumers* kTileColumns, Normed), 1)
+    scan(const __grid_constant__ DeltaRuleProblem p, const __grid_constant__ ScanMaps maps,
          const __grid_constant__ PendingTerms pending) {
+  using Storage = ScanStorage<T, Consumers>;
   constexpr int kRows = Consumers * kTileColumns;
-  static_assert(sizeof(ScanStorage<T, Consumers>) == HopperScan::shared_bytes(kRows));
-  const uint32_t address = opaque(shared_address(&shared_storage<ScanStorage<T, Consumers>>()), 0);
-  auto& shared = *static_cast<ScanStorage<T, Consumers>*>(__cvta_shared_to_generic(address));
-  if (thread_index() == 0) {
-    for (int i = 0; i < kStages; ++i) {
-      shared.keys_full[i].init(kGroupLanes);
-      shared.rest_full[i].init(1);
-      shared.keys_free[i].init(Consumers * kWarpsPerConsumer);
-      shared.rest_free[i].init(Normed ? kNormingWriters : kWriters);
-      shared.results_ready[i].init(Consumers * kWarpgroupThreads);
-      shared.squares_full[i].init(1);
-      shared.terms_found[i].init(kWarpgroupThreads);
-    }
+  static_assert(sizeof(Storage) <= HopperScan::kSharedBytes);
+  const uint32_t address = opaque(shared_address(&shared_storage<Storage>()), 0);
+  auto& s = *static_cast<Storage*>(__cvta_shared_to_generic(address));
+  if (const int i = thread_index(); i < kProbeStages) {
+    s.probes_full.of(i).init(kGroupLanes);
+    s.full.of(i).init(1 + kGroupLanes + (Storage::kFindsTerms ? 0 : 1));
+    s.scanned.of(i).init(Consumers * kWarpgroupThreads);
+    s.results_taken.of(i).init(kWarpgroupThreads);
+    s.squares_full.of(i).init(1);
     publish_barriers();
-    for (const CUtensorMap* map : {&maps.q, &maps.k, &maps.v}) prefetch_map(*map);
+  } else if (i == kGroupLanes) {
+    for (const CUtensorMap* map : {&maps.q, &maps.k, &maps.v, &maps.out}) prefetch_map(*map);
   }
-  for (auto& stage : shared.stages) {
-    for (int i = thread_index(); i < sizeof(stage.chunk.reads) / kPackBytes; i += thread_count())
-      reinterpret_cast<uint4*>(stage.chunk.reads)[i] = {};
-  }
-  publish_shared_writes();
   block_barrier();
   if constexpr (Normed) {
     cluster_arrive_relaxed();
     cluster_wait();
   }
   // The terms' kernel starts this one after its own wait, and its flags tell of all that it writes.
-  pending.terms == nullptr ? await_previous_kernel() : let_next_kernel_start();
+  Storage::kFindsTerms ? await_previous_kernel() : let_next_kernel_start();
 
   const Slab slab(p, kRows);
   if (slab.slot < 0) {
     slab.write_zeros<T>(p, kRows);
   } else if (slab.begin < slab.end) {
-    take_role<T, Consumers, Normed>(shared, p, maps, slab, pending);
+    take_role<T, Consumers, Normed>(s, p, maps, slab, pending);
   }
   // So that this kernel does not end before that one.
   if (blockIdx.x == gridDim.x - 1) await_previous_kernel();
@@ -296,8 +254,9 @@ void run(Call& call, const DeltaRuleProblem& p, const DeltaRulePolicy& policy) {
         call, p.dtype, x.data,
         {{size, 1, kTileColumns}, {heads, x.stride[1], 1}, {p.tokens, x.stride[0], kTokens}});
   };
-  const Maps maps{{map(p.q, p.key_heads, p.key_size), map(p.k, p.key_heads, p.key_size)},
-                  map(p.v, p.value_heads, p.value_size)};
+  const ScanMaps maps{{map(p.q, p.key_heads, p.key_size), map(p.k, p.key_heads, p.key_size)},
+                      map(p.v, p.value_heads, p.value_size),
+                      map(p.out, p.value_heads, p.value_size)};
   const PendingTerms pending = start_chunk_terms(call, p, policy, maps);
   with_half_type(p.dtype, [&](auto element) {
     using T = decltype(element);

@@ -1,5 +1,7 @@
-// A chunk of one value head in Hopper's shared memory, and how a warpgroup finds its terms there.
-// Each of the four warps has a row of blocks of every matrix.
+// A chunk of one value head in Hopper's shared memory, and how one warp finds its terms there.
+//
+// These chunks have two blocks of tokens. All their matrices then fit a warp's registers, and the
+// terms of a token take a quarter of the instructions that they do in a chunk of four blocks.
 #pragma once
 
 #include "gpu/hopper_mma.h"
@@ -7,11 +9,12 @@
 
 namespace hotops::gpu {
 
-constexpr int kTokens = Chunks::kTokens;
-constexpr int kBlocks = Chunks::kBlocks;
+constexpr int kTokens = HopperScan::kTokens;
+constexpr int kBlocks = kTokens / kSide;
 constexpr int kWidth = HopperScan::kWidth;
+constexpr int kColumnBlocks = kWidth / kSide;
 constexpr int kTileColumns = kTileRowBytes / 2;
-constexpr int kQuarterBytes = 128;
+static_assert(kBlocks == 2 && kCheckpointAlignment % kTokens == 0);
 
 using Tile = char[kTokens * kTileRowBytes];
 
@@ -19,208 +22,193 @@ struct ProbeMaps {
   CUtensorMap q, k;
 };
 
-HOTOPS_DEVICE void prefetch_probes(const ProbeMaps& maps, int key_head, int first) {
-  for (int column = 0; column < kWidth; column += kTileColumns) {
-    prefetch_box(maps.k, column, key_head, first);
-    prefetch_box(maps.q, column, key_head, first);
-  }
-}
-
-template <int N>
-HOTOPS_DEVICE auto& flat(Block (&blocks)[N]) {
-  return reinterpret_cast<float(&)[N * sizeof(Block) / sizeof(float)]>(blocks);
-}
-
-// Waits for a product, since which `Later` others were started.
-template <int Later, int N>
-HOTOPS_DEVICE void finish_product(Block (&sum)[N]) {
-  await_products<Later>();
-  pin(flat(sum));
-}
-
-template <class T>
-class alignas(1024) ChunkStage {
- public:
-  using Terms = ChunkTerms<T, kWidth>;
-
+struct alignas(1024) Probes {
   struct {
     Tile keys, queries;  // one operand, as the state meets both at once
-  } probes[kWidth / kTileColumns];
-  typename Terms::Scales scales;
-  union {
-    decltype(Terms::writes) writes;
-    char scores[kBlocks][2][2][kTokens / 8][kQuarterBytes];  // by eight rows: high, then low
-  };
-  union {
-    typename Terms::Stored reads[kBlocks][kBlocks];  // [j][i]; those with i < j are zero
-    uint4 lower[Chunks::kTriangle - 1][2][kGroupLanes];
-  };
-  ChunkGates gates;
+  } halves[kWidth / kTileColumns];
 
-  // From the first 16 columns of the keys or the queries to the nth.
-  HOTOPS_DEVICE static constexpr int probe_offset(int n) {
+  // From the first 16 columns of the keys or the queries to the nth, before the swizzle.
+  HOTOPS_DEVICE static constexpr int offset(int n) {
     constexpr int kSteps = kTileColumns / kSide;
     return n / kSteps * 2 * sizeof(Tile) + n % kSteps * kSide * 2;
   }
 
   // One thread. It must also have `full` expect the bytes.
-  HOTOPS_DEVICE void fetch_probes(const ProbeMaps& maps, int key_head, int first, Barrier& full) {
+  HOTOPS_DEVICE void fetch(const ProbeMaps& maps, int key_head, int first, Barrier& full) {
     for (int i = 0; i < kWidth / kTileColumns; ++i) {
-      load_box(probes[i].keys, maps.k, full, i * kTileColumns, key_head, first);
-      load_box(probes[i].queries, maps.q, full, i * kTileColumns, key_head, first);
+      load_box(halves[i].keys, maps.k, full, i * kTileColumns, key_head, first);
+      load_box(halves[i].queries, maps.q, full, i * kTileColumns, key_head, first);
     }
   }
 
-  // Calls move(here, there, bytes) for each run of the terms.
-  template <class Stored, class Move>
-  HOTOPS_DEVICE void for_each_run(Stored& terms, Move move) {
-    move(&scales, &terms.scales, sizeof(scales) + sizeof(writes));
-    for (int j = 0; j < kBlocks; ++j)
-      move(reads[j][j], terms.reads[Terms::read_index(j, j)], (kBlocks - j) * sizeof(reads[0][0]));
+  // A warp. Those tokens are another sequence's, and may hold NaN.
+  HOTOPS_DEVICE void clear_from(int token) {
+    constexpr int kTilePacks = sizeof(Tile) / kPackBytes;
+    auto* packs = reinterpret_cast<uint4*>(halves);
+#pragma unroll 1
+    for (int i = token * kTileRowBytes / kPackBytes + lane_index(); i < kTilePacks;
+         i += kGroupLanes) {
+#pragma unroll
+      for (int tile = 0; tile < sizeof(halves) / sizeof(Tile); ++tile)
+        packs[tile * kTilePacks + i] = {};
+    }
+    warp_barrier();
+  }
+};
+
+// Gives a warp the nth 16 columns of 16 rows, which count the keys and then the queries. Each kind
+// of factor has its own order of registers, or the compiler would move them for every product.
+template <class T>
+class ProbeReader {
+ public:
+  HOTOPS_DEVICE explicit ProbeReader(const Probes& probes) : first_(probes.halves[0].keys) {
+    // Without the shuffle, the compiler keeps every address in a register between chunks.
+    const int lane = shuffle(lane_index(), lane_index());
+    down_ = swizzled_offset(lane % 16, lane / 16 % 2);
+    across_ = swizzled_offset(lane / 16 % 2 * 8 + lane % 8, lane / 8 % 2);
   }
 
-  // From the probes and the gates. A whole warpgroup calls it, and meets at the barrier `team`.
-  // The terms are ready for the tensor cores and the copy engine once it has met again.
-  HOTOPS_DEVICE void find_terms(const DeltaRuleProblem& p, int tokens, int team) {
-    const int warp = shuffle(group_index() % kBlocks, 0);
-    if (tokens < kTokens) clear_probes_from(tokens, team);
-    const Block own_effect = prepare_rows(p, warp);
-    publish_shared_writes();
-    team_barrier(team, kWarpgroupThreads);
+  HOTOPS_DEVICE Factor<T> left(int row_block, int n) const {
+    Factor<T> x;
+    load_matrices(x.quarters, at(row_block, n, down_));
+    return x;
+  }
+  HOTOPS_DEVICE Factor<T> right(int row_block, int n) const {
+    uint32_t m[4];
+    load_matrices(m, at(row_block, n, across_));
+    return {{m[0], m[2], m[1], m[3]}};
+  }
+  HOTOPS_DEVICE Factor<T> right_transposed(int row_block, int n) const {
+    uint32_t m[4];
+    load_matrices_transposed(m, at(row_block, n, down_));
+    return {{m[0], m[2], m[1], m[3]}};
+  }
 
-    Wide effect[kBlocks];
-    Split<T> lasting[kBlocks];
-    substitute(effect, lasting, own_effect, warp);
+ private:
+  HOTOPS_DEVICE const char* at(int row_block, int n, int own) const {
+    const int columns = Probes::offset(n) % kTileRowBytes;
+    return first_ + (Probes::offset(n) - columns + row_block * kSide * kTileRowBytes) +
+           (own ^ columns);
+  }
 
-    Block read_sums[kBlocks], write_sums[kWidth / kSide];  // with a row for each j
-    start_reads(read_sums, effect);
-    finish_product<0>(read_sums);
-    Factor<T> rounded_reads[kBlocks];
+  const char* first_;
+  int down_, across_;
+};
+
+// As ChunkTerms.
+template <class T>
+struct alignas(128) Terms {
+  using Stored = T[kSide * kSide];
+
+  Stored writes[kBlocks][kColumnBlocks];
+  Stored reads[kBlocks][kBlocks];  // [j][i]
+  float key_scales[kTokens], query_scales[kTokens];
+  float decay[kGroupLanes];
+};
+static_assert(sizeof(Terms<BFloat16>) == HopperScan::kTermsBytes);
+
+// A warp's shared memory for finding terms.
+class TermsFinder {
+ public:
+  // It writes no terms until await_room() has returned. A barrier of the warp publishes them.
+  template <class T, class AwaitRoom>
+  HOTOPS_DEVICE void find(const DeltaRuleProblem& p, Probes& probes, const ChunkGates& gates,
+                          int tokens, Terms<T>& terms, AwaitRoom await_room) {
+    if (tokens < kTokens) probes.clear_from(tokens);
+    const ProbeReader<T> reader(probes);
+    Rows rows[kBlocks];
+    Wide scores[kTriangle], effect[kTriangle];
+    Split<T> lasting[kTriangle];
+    const Wide overlap = compare(p, reader, gates, rows, scores);
+    invert_diagonal();
+    find_effect(gates, rows, overlap, effect, lasting);
+
+    Block reads[kTriangle] = {};  // with a row for each j
+    add_product(reads[0], effect[0], scores[0]);
+    add_product(reads[1], effect[0], scores[1]);
+    add_product(reads[2], effect[2], scores[2]);
+    add_product(reads[1], effect[1], scores[2]);
+
+    await_room();
 #pragma unroll
-    for (int i = 0; i < kBlocks; ++i) rounded_reads[i] = Factor<T>::round(read_sums[i]);
-    start_writes(write_sums, lasting);
-    team_barrier(team, kWarpgroupThreads);  // The terms take the place of what led to them.
+    for (int t = 0; t < kTriangle; ++t) store<T>(terms.reads[earlier(t)][later(t)], reads[t]);
+    store<T>(terms.reads[1][0], Block{});
 #pragma unroll
-    for (int i = 0; i < kBlocks; ++i)
-      store_matrices_transposed(reads[warp][i] + 8 * lane_index(), rounded_reads[i].quarters);
-    finish_product<0>(write_sums);
-#pragma unroll
-    for (int n = 0; n < kWidth / kSide; ++n) {
-      store_matrices_transposed(writes[warp][n] + 8 * lane_index(),
-                                Factor<T>::round(write_sums[n]).quarters);
+    for (int i = 0; i < kBlocks; ++i) {
+      store_scales(terms.key_scales, gates, i, rows[i].key_factors);
+      store_scales(terms.query_scales, gates, i, rows[i].query_factors);
     }
+    terms.decay[lane_index()] = fast_exp2(gates.log_total());
+    store_writes(reader, lasting, terms);
     publish_shared_writes();
   }
 
  private:
-  // Those tokens are another sequence's, and may hold NaN.
-  HOTOPS_DEVICE void clear_probes_from(int token, int team) {
-    constexpr int kTilePacks = sizeof(Tile) / kPackBytes;
-    auto* packs = reinterpret_cast<uint4*>(probes);
-#pragma unroll 1
-    for (int i = token * kTileRowBytes / kPackBytes + thread_index() % kWarpgroupThreads;
-         i < kTilePacks; i += kWarpgroupThreads) {
+  // A triangle's blocks pair the first tokens with themselves, the last with the first, and the
+  // last with themselves.
+  static constexpr int kTriangle = 3;
+  HOTOPS_DEVICE static constexpr int later(int t) { return t > 0 ? 1 : 0; }
+  HOTOPS_DEVICE static constexpr int earlier(int t) { return t > 1 ? 1 : 0; }
+
+  // For a lane's two rows of a block.
+  struct Rows {
+    Floats<2> key_factors, query_factors;
+    Floats<2> rates;  // times the key's factor
+  };
+
+  template <class T>
+  HOTOPS_DEVICE static void store(T* stored, const Block& transposed) {
+    store_matrices_transposed(stored + 8 * lane_index(), Factor<T>::round(transposed).quarters);
+  }
+
+  // Leaves the overlap's two blocks on the diagonal in shared memory, and returns the third.
+  template <class T>
+  HOTOPS_DEVICE Wide compare(const DeltaRuleProblem& p, const ProbeReader<T>& probes,
+                             const ChunkGates& gates, Rows (&rows)[kBlocks],
+                             Wide (&scores)[kTriangle]) {
+    Block of_keys[kTriangle] = {}, of_queries[kTriangle] = {}, squares[kBlocks] = {};
 #pragma unroll
-      for (int tile = 0; tile < sizeof(probes) / sizeof(Tile); ++tile)
-        packs[tile * kTilePacks + i] = {};
+    for (int n = 0; n < kColumnBlocks; ++n) {
+      const Factor<T> keys[] = {probes.left(0, n), probes.left(1, n)};
+      const Factor<T> others[] = {probes.right(0, n), probes.right(1, n)};
+      const Factor<T> queries[] = {probes.left(2, n), probes.left(3, n)};
+#pragma unroll
+      for (int t = 0; t < kTriangle; ++t) {
+        add_product(of_keys[t], keys[later(t)], others[earlier(t)]);
+        add_product(of_queries[t], queries[later(t)], others[earlier(t)]);
+      }
+#pragma unroll
+      for (int i = 0; i < kBlocks; ++i) add_product(squares[i], queries[i], queries[i]);
     }
-    publish_shared_writes();
-    team_barrier(team, kWarpgroupThreads);
-  }
-
-  // Block (i, j) of the overlap for j < i, and for j = i of its negated inverse. Row 0 has none.
-  HOTOPS_DEVICE void put_lower(int i, int j, const Wide& block) {
-    auto& place = lower[i * (i + 1) / 2 + j - 1];
-    place[0][lane_index()] = bit_cast<uint4>(block.high);
-    place[1][lane_index()] = bit_cast<uint4>(block.low);
-  }
-  HOTOPS_DEVICE Wide lower_block(int i, int j) const {
-    const auto& place = lower[i * (i + 1) / 2 + j - 1];
-    const uint4 high = place[0][lane_index()], low = place[1][lane_index()];
-    return {{{high.x, high.y, high.z, high.w}}, {{low.x, low.y, low.z, low.w}}};
-  }
-
-  HOTOPS_DEVICE static Block pick(const Block* blocks, int i) {
-    return make_block([&](int q, int e) {
-      const float first = i == 0 ? blocks[0].at(q, e) : blocks[1].at(q, e);
-      const float second = i == 2 ? blocks[2].at(q, e) : blocks[3].at(q, e);
-      return i < 2 ? first : second;
-    });
-  }
-
-  // Leaves the scales, the scores and the lower blocks of row i. Returns effect(i, i).
-  HOTOPS_DEVICE Block prepare_rows(const DeltaRuleProblem& p, int i) {
-    Block of_keys[kBlocks], of_queries[2 * kBlocks];  // with the keys, and then with the queries
-    const Operand keys = Operand::at(probes[0].keys), queries = Operand::at(probes[0].queries);
-    const auto start = [&](auto& sums, const Operand& left) {
+    Floats<2> overlap_factors[kBlocks];
 #pragma unroll
-      for (int n = 0; n < kWidth / kSide; ++n)
-        wgmma<T>(flat(sums), left + probe_offset(n), keys + probe_offset(n), n > 0);
-    };
-    begin_products();
-    start(of_keys, keys);
-    start(of_queries, queries);
-    commit_products();
-    Block decays[kBlocks];
+    for (int i = 0; i < kBlocks; ++i) {
+      rows[i] = {norm_factors(of_keys[2 * i], p.l2norm), norm_factors(squares[i], p.l2norm), {}};
 #pragma unroll
-    for (int j = 0; j < kBlocks; ++j) decays[j] = gates.decays(i, j);
-    if (i == 0) scales.state[lane_index()] = fast_exp2(gates.log_total());
-
-    pin(flat(decays));
-    finish_product<0>(of_keys);
-    pin(flat(of_queries));
-    const Floats<2> norms = norm_factors(pick(of_keys, i), p.l2norm);
-    Floats<2> query_factors = norm_factors(pick(of_queries + kBlocks, i), p.l2norm);
-    Floats<2> rates, factors;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      rates[half] = gates.rate[i * kSide + row_of(half)] * norms[half];
-      factors[half] = rates[half] * norms[half];
-      query_factors[half] *= p.scale;
+      for (int half = 0; half < 2; ++half) {
+        rows[i].query_factors[half] *= p.scale;
+        rows[i].rates[half] = gates.rate[i * kSide + row_of(half)] * rows[i].key_factors[half];
+        overlap_factors[i][half] = rows[i].rates[half] * rows[i].key_factors[half];
+      }
     }
-    store_scales(scales.keys, gates, i, norms);
-    store_scales(scales.queries, gates, i, query_factors);
-
-    // Until the scores are stored, their place holds the block on the diagonal. Without branches,
-    // the other blocks fill the waits of its inversion.
-    auto& diagonal = reinterpret_cast<DiagonalBlock&>(scores[i]);
 #pragma unroll
-    for (int j = 0; j < kBlocks; ++j) {
-      of_keys[j] = decayed(of_keys[j], factors, decays[j]);
-      if (j == i) store_block(diagonal, of_keys[j]);
+    for (int t = 0; t < kTriangle; ++t) {
+      const Block decays = gates.decays(later(t), earlier(t));
+      of_keys[t] = decayed(of_keys[t], overlap_factors[later(t)], decays);
+      scores[t] = Wide::round(decayed(of_queries[t], rows[later(t)].query_factors, decays));
     }
     warp_barrier();
-    Wide own_scores[kBlocks], overlaps[kBlocks - 1];
 #pragma unroll
-    for (int j = 0; j < kBlocks; ++j) {
-      own_scores[j] = Wide::round(decayed(of_queries[j], query_factors, decays[j]));
-      if (j < kBlocks - 1) overlaps[j] = Wide::round(of_keys[j]);
-    }
-    invert(diagonal);
-#pragma unroll
-    for (int j = 0; j < kBlocks - 1; ++j) {
-      if (j < i) put_lower(i, j, overlaps[j]);
-    }
-    const Block effect = make_block(
-        [&](int q, int e) { return rates[q % 2] * for_column(diagonal[row_of(q)], q, e); });
-    if (i > 0) put_lower(i, i, negated_transpose(diagonal));
+    for (int i = 0; i < kBlocks; ++i) store_block(diagonal_[i].block, of_keys[2 * i]);
     warp_barrier();
-#pragma unroll
-    for (int n = 0; n < 4 * kBlocks; ++n) {
-      const int j = n / 4, q = n % 4;
-      const auto word = [&](int part) -> auto& {
-        return reinterpret_cast<uint32_t*>(scores[i][q % 2][part][2 * j + q / 2])[lane_index()];
-      };
-      word(0) = own_scores[j].high.quarters[q];
-      word(1) = own_scores[j].low.quarters[q];
-    }
-    return effect;
+    return Wide::round(of_keys[1]);
   }
 
-  // Replaces x by the transpose of (1 + x)⁻¹, reading only below x's diagonal. A lane substitutes
-  // forward through a column.
-  HOTOPS_DEVICE static void invert(DiagonalBlock& x) {
+  // Replaces each x by the transpose of (1 + x)⁻¹, reading only below x's diagonal. Half of the
+  // lanes take each, and a lane substitutes forward through a column.
+  HOTOPS_DEVICE void invert_diagonal() {
     using Quad = Pack<float>;
+    DiagonalBlock& x = diagonal_[lane_index() / kSide].block;
     // Without the shuffle, the compiler keeps the identity's column in registers between chunks.
     const int column = shuffle(lane_index(), lane_index() % kSide);
     Quad::Values own[4] = {};
@@ -234,77 +222,66 @@ class alignas(1024) ChunkStage {
     }
     warp_barrier();
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (lane_index() < kSide) Quad::round(own[i]).store(&x[column][4 * i]);
-    }
+    for (int i = 0; i < 4; ++i) Quad::round(own[i]).store(&x[column][4 * i]);
     warp_barrier();
   }
 
-  // Row j of the effect: each block follows from those on its left. `lasting` is the same, times
-  // the decay until the chunk's end.
-  HOTOPS_DEVICE void substitute(Wide (&effect)[kBlocks], Split<T> (&lasting)[kBlocks],
-                                const Block& own, int j) const {
+  // `lasting` is the effect times the decay until the chunk's end.
+  template <class T>
+  HOTOPS_DEVICE void find_effect(const ChunkGates& gates, const Rows (&rows)[kBlocks],
+                                 const Wide& overlap, Wide (&effect)[kTriangle],
+                                 Split<T> (&lasting)[kTriangle]) const {
+    const auto keep = [&](int t, const Block& block) {
+      effect[t] = Wide::round(block);
+      lasting[t] = Split<T>::round(
+          make_block([&](int q, int e) { return block.at(q, e) * gates.to_end(later(t), q, e); }));
+    };
 #pragma unroll
-    for (int i = 0; i < kBlocks; ++i) {
-      Block block = make_block([&](int q, int e) { return i == j ? own.at(q, e) : 0; });
-      if (i > 0) {
-        Block sum{};
+    for (int j = 0; j < kBlocks; ++j) {
+      keep(2 * j, make_block([&](int q, int e) {
+             return rows[j].rates[q % 2] * for_column(diagonal_[j].block[row_of(q)], q, e);
+           }));
+    }
+    Block carried{}, across{};
+    add_product(carried, effect[0], overlap);
+    add_product(across, Wide::round(carried), negated_transpose(diagonal_[1].block));
+    keep(1, across);
+  }
+
+  template <class T>
+  HOTOPS_DEVICE static void store_writes(const ProbeReader<T>& probes,
+                                         const Split<T> (&lasting)[kTriangle], Terms<T>& terms) {
+    constexpr int kBatch = 4;  // blocks of columns, whose products fill each other's waits
 #pragma unroll
-        for (int m = 0; m < i; ++m) add_product(sum, effect[m], lower_block(i, m));
-        add_product(block, Wide::round(sum), lower_block(i, i));
+    for (int first = 0; first < kColumnBlocks; first += kBatch) {
+      Factor<T> keys[kBatch][kBlocks];
+#pragma unroll
+      for (int i = 0; i < kBatch * kBlocks; ++i)
+        keys[i / kBlocks][i % kBlocks] = probes.right_transposed(i % kBlocks, first + i / kBlocks);
+      Block sums[kBatch][kBlocks] = {};
+#pragma unroll
+      for (int i = 0; i < kTriangle * kBatch; ++i) {
+        const int t = i / kBatch, n = i % kBatch;
+        add_product(sums[n][earlier(t)], lasting[t].low, keys[n][later(t)]);
+        add_product(sums[n][earlier(t)], lasting[t].high, keys[n][later(t)]);
       }
-      effect[i] = Wide::round(block);
-      lasting[i] = Split<T>::round(
-          make_block([&](int q, int e) { return block.at(q, e) * gates.to_end(i, q, e); }));
+#pragma unroll
+      for (int i = 0; i < kBatch * kBlocks; ++i)
+        store<T>(terms.writes[i % kBlocks][first + i / kBlocks], sums[i / kBlocks][i % kBlocks]);
     }
   }
 
-  template <class U>
-  HOTOPS_DEVICE static void pin_factors(Split<U> (&x)[kBlocks]) {
-#pragma unroll
-    for (Split<U>& block : x) {
-      pin(block.high.quarters);
-      pin(block.low.quarters);
-    }
-  }
-
-  HOTOPS_DEVICE void start_reads(Block (&sums)[kBlocks], Wide (&effect)[kBlocks]) const {
-    const Operand high = Operand::unswizzled(scores, kQuarterBytes, sizeof(scores[0][0]));
-    const Operand low = high + sizeof(scores[0][0][0]);
-    pin_factors(effect);
-    begin_products();
-#pragma unroll
-    for (int m = 0; m < kBlocks; ++m) {
-      const int offset = 2 * m * kQuarterBytes;
-      wgmma<BFloat16>(flat(sums), effect[m].low.quarters, high + offset, m > 0);
-      wgmma<BFloat16>(flat(sums), effect[m].high.quarters, low + offset);
-      wgmma<BFloat16>(flat(sums), effect[m].high.quarters, high + offset);
-    }
-    commit_products();
-  }
-
-  HOTOPS_DEVICE void start_writes(Block (&sums)[kWidth / kSide],
-                                  Split<T> (&lasting)[kBlocks]) const {
-    const Operand keys = Operand::at(probes[0].keys, sizeof(probes[0]));
-    pin_factors(lasting);
-    begin_products();
-#pragma unroll
-    for (int i = 0; i < kBlocks; ++i) {
-      const Operand rows = keys + i * kSide * kTileRowBytes;
-      wgmma<T, Major::MN>(flat(sums), lasting[i].low.quarters, rows, i > 0);
-      wgmma<T, Major::MN>(flat(sums), lasting[i].high.quarters, rows);
-    }
-    commit_products();
-  }
+  struct alignas(kPackBytes) {
+    DiagonalBlock block;
+    float padding[4];  // puts the two in different banks
+  } diagonal_[kBlocks];
 };
-static_assert(sizeof(ChunkStage<BFloat16>) == HopperScan::kTermsStageBytes);
 
 // What the kernel of chunk_terms_sm90.cu leaves to a scan, which runs beside it. Each array is for
 // [ragged tiles of a chunk each, value heads].
 struct PendingTerms {
-  void* terms = nullptr;  // null if there is no such kernel
+  void* terms = nullptr;
   int32_t* are_ready = nullptr;
-  int64_t most_own_tokens = INT64_MAX;  // the scan finds the terms of sequences up to this length
 };
 
 PendingTerms start_chunk_terms(Call& call, const DeltaRuleProblem& problem,

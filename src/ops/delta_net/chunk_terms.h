@@ -22,16 +22,15 @@ using DiagonalBlock = float[kSide][kSide + 4];
 // The tokens of one of the ragged tiles. There are none if it is spare, or padding.
 struct ChunkSpan {
   int64_t first;
-  int64_t sequence_tokens;
   int tokens;
 
-  HOTOPS_DEVICE ChunkSpan(const Sequences& sequences, int64_t tile) {
+  HOTOPS_DEVICE ChunkSpan(const Sequences& sequences, int64_t tile, int chunk_tokens) {
     const auto start = [&](int64_t s) { return sequences.start(s); };
-    const RaggedTile chunk = find_ragged_tile(tile, sequences.count, Chunks::kTokens, start);
+    const RaggedTile chunk = find_ragged_tile(tile, sequences.count, chunk_tokens, start);
     first = start(chunk.sequence) + chunk.first;
-    sequence_tokens = start(chunk.sequence + 1) - start(chunk.sequence);
+    const int64_t sequence_tokens = start(chunk.sequence + 1) - start(chunk.sequence);
     const int64_t left = sequences.slot(chunk.sequence) < 0 ? 0 : sequence_tokens - chunk.first;
-    tokens = static_cast<int>(lesser(greater(left, 0), Chunks::kTokens));
+    tokens = static_cast<int>(lesser(greater(left, 0), chunk_tokens));
   }
 };
 

@@ -202,7 +202,7 @@ __global__ void __launch_bounds__(kThreads, 6)
   ChunkTerms<T, Width>& terms = all_terms[tile * p.value_heads + head];
   await_previous_kernel();
 
-  const ChunkSpan chunk(p.sequences, tile);
+  const ChunkSpan chunk(p.sequences, tile, Chunks::kTokens);
   if (chunk.tokens == 0) return;
   const auto fetch = [&](T* to, const View<2>& from) {
     copy_tile<kThreads, Width>(to, from.at<T>(chunk.first, key_head), from.stride[0], chunk.tokens,

@@ -52,18 +52,16 @@ struct Chunks {
 
 struct HopperScan {
   static constexpr int kWidth = 128;
-  static constexpr int kStages = 3;
+  static constexpr int kTokens = 32;              // of a chunk
   static constexpr int64_t kMaxTokens = 1 << 30;  // the copy engine counts in 32 bits
-  static constexpr int kTermsTeams = 3;           // warpgroups, of a block that only finds terms
-  // With half as many, the scan waited for its norm on an H200.
-  static constexpr int kNormingThreads = 256;
-  // Queries, keys, writes and reads, and 3 KiB for the scales and for the work.
-  static constexpr int kTermsStageBytes =
-      Chunks::kTokens * (3 * kWidth + Chunks::kTokens) * 2 + 3072;
+  static constexpr int kTermsBytes = kTokens * (kWidth + kTokens) * 2 + 3 * 128;
+  static constexpr int kSharedBytes = 227 * 1024;
+  // With only one, the scan waited for its norm on an H200.
+  static constexpr int kNormingWarpgroups = 2;
 
-  // The scan's stages also have values. Its barriers take a KiB.
-  HOTOPS_INLINE static constexpr int shared_bytes(int rows) {
-    return kStages * (kTermsStageBytes + Chunks::kTokens * rows * 2) + 1024;
+  // A warpgroup moves the data, and one carries each 64 rows. Beside two of those, one finds terms.
+  HOTOPS_INLINE static constexpr int threads(int rows, bool takes_norm) {
+    return 128 * (rows > Chunks::kScanRows ? 4 : 2 + (takes_norm ? kNormingWarpgroups : 0));
   }
 };
 
@@ -72,15 +70,15 @@ struct DeltaRulePolicy : Policy {
   int rows = 0;   // of a state, in a block
   int pack = 4;   // token by token: the neighbouring columns that a lane holds
   bool takes_norm = false;
-  int terms_blocks = 0;         // sm90: of the kernel that finds the terms, if there is one
-  int64_t most_own_tokens = 0;  // sm90: the scan finds the terms of sequences up to this length
+  int terms_blocks = 0;  // sm90: of the kernel that finds the terms, if there is one
 
-  std::string describe() const {
-    if (tier == GpuTier::sm90 && terms_blocks == 0)
-      return fields("chunk", chunk, "rows", rows, "own_terms", 1);
-    return fields("chunk", chunk, "rows", rows);
-  }
+  std::string describe() const { return fields("chunk", chunk, "rows", rows); }
 };
+
+inline std::string former_label_of(const DeltaRulePolicy& policy) {
+  if (policy.tier != GpuTier::sm90 || policy.takes_norm) return {};
+  return "sm90 " + fields("threads", 2 * policy.rows + 128, "chunk", 64, "rows", policy.rows);
+}
 
 inline std::vector<DeltaRulePolicy> candidates(const Hardware& hardware,
                                                const DeltaRuleShape& shape) {
@@ -116,20 +114,17 @@ inline std::vector<DeltaRulePolicy> candidates(const Hardware& hardware,
     const auto add = [&](int rows, bool takes_norm, const char* why) {
       DeltaRulePolicy policy;
       policy.tier = GpuTier::sm90;
-      policy.threads = 2 * rows + 128 + (takes_norm ? HopperScan::kNormingThreads : 0);
-      policy.registers = takes_norm ? 128 : policy.threads > 256 ? 168 : 255;
-      policy.shared_bytes = HopperScan::shared_bytes(rows);
+      policy.threads = HopperScan::threads(rows, takes_norm);
+      policy.registers = policy.threads > 256 ? 128 : 255;
+      policy.shared_bytes = HopperScan::kSharedBytes;
       policy.why = why;
-      policy.chunk = Chunks::kTokens;
+      policy.chunk = HopperScan::kTokens;
       policy.rows = rows;
       policy.takes_norm = takes_norm;
       const int64_t scan_blocks = heads * ceil_div(shape.value_size, rows);
       const bool overlaps = hardware.dependent_launch && 2 * scan_blocks <= hardware.sms;
-      policy.terms_blocks = hardware.sms - (overlaps ? static_cast<int>(scan_blocks) : 0);
-      // A block that finds its own terms takes twice as long, so it must not outlast the others.
-      const int64_t tokens_per_sm = shape.tokens * shape.value_heads / hardware.sms;
-      if (rows > Chunks::kScanRows)
-        policy.most_own_tokens = greater(tokens_per_sm + tokens_per_sm / 4, Chunks::kTokens);
+      if (rows == Chunks::kScanRows)
+        policy.terms_blocks = hardware.sms - (overlaps ? static_cast<int>(scan_blocks) : 0);
       by_chunk.push_back(policy);
     };
     if (shape.offers_norm && shape.value_size == 2 * Chunks::kScanRows) {
@@ -139,13 +134,13 @@ inline std::vector<DeltaRulePolicy> candidates(const Hardware& hardware,
     add(Chunks::kScanRows, /*takes_norm=*/false,
         "chunks with wgmma; few sequences, so a head is split among SMs");
     add(2 * Chunks::kScanRows, /*takes_norm=*/false,
-        "chunks with wgmma; two warpgroups share their keys");
+        "chunks with wgmma; two warpgroups share terms that never leave the SM");
     const int64_t slabs = ceil_div(shape.value_size, Chunks::kScanRows);
-    if (slabs > 1 && heads * slabs > hardware.sms)
+    // One long prompt may hide among the sequences. On an H200, two SMs a head then gained 27% with
+    // the norm, and lost 7% if all were as long.
+    const bool may_hide_one = by_chunk[0].takes_norm && shape.tokens >= 128 * shape.sequence_count;
+    if (slabs > 1 && heads * slabs > hardware.sms && !may_hide_one)
       std::rotate(by_chunk.begin(), by_chunk.end() - 1, by_chunk.end());
-    add(2 * Chunks::kScanRows, /*takes_norm=*/false,
-        "chunks with wgmma; their terms never leave the SM");
-    by_chunk.back().terms_blocks = 0;
   }
   DeltaRulePolicy sm80;
   sm80.tier = GpuTier::sm80;

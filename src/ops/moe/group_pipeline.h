@@ -163,4 +163,18 @@ HOTOPS_DEVICE void gather_rows(Storage& s, const GroupGemmProblem& p, int steps)
   }
 }
 
+// Calls body(constant) with the least multiple of Step, from Low to High, that holds `rows`.
+template <int Low, int High, int Step = kGranule, class Body>
+HOTOPS_DEVICE void with_height(int rows, Body body) {
+  if constexpr (Low == High) {
+    body(std::integral_constant<int, Low>{});
+  } else {
+    constexpr int kMiddle = (Low + High) / 2 / Step * Step;
+    if (rows <= kMiddle)
+      with_height<Low, kMiddle, Step>(rows, body);
+    else
+      with_height<kMiddle + Step, High, Step>(rows, body);
+  }
+}
+
 }  // namespace hotops::gpu

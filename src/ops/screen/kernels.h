@@ -10,7 +10,8 @@ struct FillProblem : FillShape {
 };
 
 struct ScreenProblem : ScreenShape {
-  View<1> out, x, weight, codes, spans;  // each then dense
+  View<1> out, bounds;              // may be one tensor
+  View<1> x, weight, codes, spans;  // each then dense
 };
 
 // Neither runs on the CPU.

@@ -21,7 +21,8 @@ struct FillPolicy : Policy {
   std::string describe() const { return fields("rows", threads / kGroupLanes); }
 };
 
-inline std::vector<FillPolicy> candidates(const Hardware& /*hardware*/, const FillShape& /*shape*/) {
+inline std::vector<FillPolicy> candidates(const Hardware& /*hardware*/,
+                                          const FillShape& /*shape*/) {
   return {{{GpuTier::portable, FillPolicy::kThreads, /*registers=*/64, /*shared_bytes=*/0,
             "a group of lanes rounds each row", /*invariant=*/true}}};
 }
@@ -37,7 +38,8 @@ struct ScreenPolicy : Policy {
   static constexpr int kStepColumns = 32;
   // The bounds widen with the root of the depth, and ever more tokens pass them.
   static constexpr int kMostDepth = 4096;
-  // The tokens are dealt to this many blocks. The k-th of their best is a floor for the k-th of all.
+  // The tokens are dealt to this many blocks. The k-th of their best is a floor for the k-th of
+  // all.
   static constexpr int kHands = 512;
   static constexpr int kMostTopK = kHands / 4;
   static constexpr int kTileTokens = 8;  // whose rows of the weight a block multiplies at once

@@ -43,7 +43,7 @@ void fill_screen(Context& context, const Screen& screen, const Tensor& weight) {
 }
 
 void screened_linear(Context& context, const Tensor& out, const Tensor& x, const Tensor& weight,
-                     const Screen& screen, int64_t top_k) {
+                     const Screen& screen, int64_t top_k, bool whole) {
   Call call("screened_linear", context, x.device);
   check_screen(call, screen, weight, /*is_written=*/false);
   call.argument("x", x).dtype(weight.dtype).shape({kAnySize, weight.size(1)}).dense();
@@ -54,8 +54,11 @@ void screened_linear(Context& context, const Tensor& out, const Tensor& x, const
   ScreenShape shape{{x.dtype, x.size(0), weight.size(0), weight.size(1)}};
   shape.aligned = shape.mappable = in_whole_packs(x);
   shape.top_k = static_cast<int>(lesser(top_k, weight.size(0)));
-  const ScreenProblem problem{shape, out, x, weight, screen.codes, screen.spans};
-  if (screen_kernel.fitting(call, problem).empty()) return run_linear(call, out, x, {weight});
+  ScreenProblem problem{shape, out, out, x, weight, screen.codes, screen.spans};
+  const bool fits = !screen_kernel.fitting(call, problem).empty();
+  if (whole || !fits) run_linear(call, out, x, {weight});
+  if (!fits) return;
+  if (whole) problem.bounds = call.scratch(x.dtype, {out.size(0), out.size(1)});
   screen_kernel.run(call, problem);
 }
 

@@ -17,7 +17,8 @@ struct Screen {
 void fill_screen(Context& context, const Screen& screen, const Tensor& weight);
 
 // Each element of `out` is that of x weightᵀ, or else both lie below their row's top_k largest.
+// If `whole`, it reads the whole weight too. Then all are right, and the largest keep their bits.
 void screened_linear(Context& context, const Tensor& out, const Tensor& x, const Tensor& weight,
-                     const Screen& screen, int64_t top_k);
+                     const Screen& screen, int64_t top_k, bool whole);
 
 }  // namespace hotops

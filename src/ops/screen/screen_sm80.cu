@@ -1,4 +1,4 @@
-// Two kernels. The first multiplies the codes, and writes an upper bound in the place of each logit.
+// Two kernels. The first multiplies the codes, and writes an upper bound for each logit.
 // At least k logits reach the k-th best of its lower bounds, so the second recomputes those tokens
 // whose upper bounds reach that floor. Rounding keeps the order, so it compares rounded bounds.
 #include "gpu/mma.h"
@@ -22,8 +22,8 @@ struct BoundsHeader {
 };
 static_assert(sizeof(BoundsHeader) % kPackBytes == 0);
 
-// The rounded rows of x. Each has its even packs and then its odd ones, so that lanes which take two
-// packs each meet no bank twice.
+// The rounded rows of x. Each has its even packs and then its odd ones, so that lanes which take
+// two packs each meet no bank twice.
 template <int Rows>
 struct Inputs {
   uint4* packs;
@@ -56,7 +56,8 @@ struct Inputs {
     }
     float totals[Rows * kBand], own = 0;
 #pragma unroll
-    for (int i = 0; i < Rows * kBand; ++i) totals[i] = static_cast<float>(sums[i / kBand][i % kBand]);
+    for (int i = 0; i < Rows * kBand; ++i)
+      totals[i] = static_cast<float>(sums[i / kBand][i % kBand]);
     lane_sum_each(totals, kGroupLanes);
 #pragma unroll
     for (int i = 0; i < Rows * kBand; ++i) own = lane_index() == i ? totals[i] : own;
@@ -76,7 +77,7 @@ __global__ void __launch_bounds__(kThreads, 4) find_bounds(ScreenProblem p, uint
   await_previous_kernel();
 
   if (const int row = group_index(); row < Rows) {
-    const auto store = [&](int column, const int (&values)[8]) {
+    const auto store = [&](int column, const int(&values)[8]) {
       const auto word = [&](int i) { return (values[i] & 0xffffU) | values[i + 1] * 0x10000U; };
       inputs.at(row, column / 16, column / 8 % 2) = {word(0), word(2), word(4), word(6)};
     };
@@ -92,13 +93,14 @@ __global__ void __launch_bounds__(kThreads, 4) find_bounds(ScreenProblem p, uint
     const uint4* codes[kBand];
 #pragma unroll
     for (int i = 0; i < kBand; ++i)
-      codes[i] = reinterpret_cast<const uint4*>(p.codes.at<int8_t>(lesser(first + i, vocabulary - 1)));
+      codes[i] =
+          reinterpret_cast<const uint4*>(p.codes.at<int8_t>(lesser(first + i, vocabulary - 1)));
     const int token = first + lane_index() % kBand;
     const float* span = p.spans.at<float>(lesser(token, vocabulary - 1));
     const float scale = span[0], error = span[1] * x.norm;
     const float sum = inputs.multiply(codes);
     if (row >= p.rows || token >= vocabulary) continue;
-    p.out.at<T>(row)[token] = from_float<T>((sum + error) * x.scale * scale);
+    p.bounds.at<T>(row)[token] = from_float<T>((sum + error) * x.scale * scale);
     const float least = (sum - error) * x.scale * scale;
     if (least < kInfinity) best = fmaxf(best, least);
   }
@@ -165,7 +167,8 @@ class Rescorer {
 #pragma unroll
     for (int i = 0; i < kMostRows * kLoads; ++i) {
       const int row = i / kLoads, token = first + i % kLoads * blocks * kThreads;
-      if (row < p_.rows && token < vocabulary) bounds[row][i % kLoads] = p_.out.template at<T>(row)[token];
+      if (row < p_.rows && token < vocabulary)
+        bounds[row][i % kLoads] = p_.bounds.template at<T>(row)[token];
     }
     if (thread_index() == 0) header_.count = 0;
     block_barrier();
@@ -245,7 +248,8 @@ __global__ void __launch_bounds__(kThreads, 2)
   rescorer.find_floors(bests);
   for (int first = 0; first < p.weight_rows; first += gridDim.x * ScreenPolicy::kPassTokens) {
     const int count = rescorer.list_tokens(first);
-    for (int i = 0; i < count; i += kTileTokens) rescorer.rescore(i, lesser(count - i, kTileTokens));
+    for (int i = 0; i < count; i += kTileTokens)
+      rescorer.rescore(i, lesser(count - i, kTileTokens));
     block_barrier();
   }
   await_copies<0>();
