@@ -58,6 +58,23 @@ HOTOPS_DEVICE void copy_async(void* to, const void* from, bool live) {
                "r"(live ? 16 : 0)
                : "memory");
 }
+// Whether L2 gives up the lines that a copy brings before all others.
+struct Retention {
+  uint64_t policy;
+
+  HOTOPS_DEVICE explicit Retention(bool is_brief) {
+    uint64_t brief, usual;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(brief));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(usual));
+    policy = is_brief ? brief : usual;
+  }
+};
+HOTOPS_DEVICE void copy_async(void* to, const void* from, bool live, Retention retention) {
+  asm volatile(
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(shared_address(to)),
+      "l"(from), "r"(live ? 16 : 0), "l"(retention.policy)
+      : "memory");
+}
 // Likewise 8 bytes, into the first half of a pack.
 HOTOPS_DEVICE void copy_half_async(void* to, const void* from, bool live) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(shared_address(to)), "l"(from),

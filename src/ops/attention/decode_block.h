@@ -97,15 +97,16 @@ struct DecodeBlock : DecodePlace {
 };
 
 // Starts copies of four rows, eight lanes to each. A null row becomes zeros.
-template <class T, int D>
-HOTOPS_DEVICE void copy_four_rows(T* tile, int first_row, const T* from, const AnyAttention& p) {
+template <class T, int D, class... Hint>
+HOTOPS_DEVICE void copy_four_rows(T* tile, int first_row, const T* from, const AnyAttention& p,
+                                  Hint... hint) {
   const int first = lane_index() % 8 * 8;
   const int width = from != nullptr ? p.head_size - first : 0;
   const T* source = from != nullptr ? from + first : p.query.at<T>();
 #pragma unroll
   for (int column = 0; column < D; column += 64) {
     copy_async(tile + tile_offset<D>(first_row + lane_index() / 8, first / 8) + column,
-               source + column, column < width);
+               source + column, column < width, hint...);
   }
 }
 

@@ -66,11 +66,14 @@ class HalfTiles {
 
   // Lane i names the tile's i-th row.
   HOTOPS_DEVICE static void copy(T* tile, const T* row, const AnyAttention& p) {
+    // Many caches would push the step's code and activations out of L2. At 128 sequences, that
+    // cost Llama-3.1-8B 1% on an H200.
+    const Retention retention(p.sequences >= 8);
     const T* rows[kRows / 4];
 #pragma unroll
     for (int i = 0; i < kRows / 4; ++i) rows[i] = shuffle_address(row, 4 * i + lane_index() / 8);
 #pragma unroll
-    for (int i = 0; i < kRows / 4; ++i) copy_four_rows<T, D>(tile, 4 * i, rows[i], p);
+    for (int i = 0; i < kRows / 4; ++i) copy_four_rows<T, D>(tile, 4 * i, rows[i], p, retention);
   }
 
   // Which of 16 columns is in row g + 8 * half of the result.

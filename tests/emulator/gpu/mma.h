@@ -33,6 +33,13 @@ inline void copy_async(void* to, const void* from, bool live) {
   emulator::start_copy(to, &bytes);
 }
 
+struct Retention {
+  explicit Retention(bool /*is_brief*/) {}
+};
+inline void copy_async(void* to, const void* from, bool live, Retention /*retention*/) {
+  copy_async(to, from, live);
+}
+
 // The other half of the pack is left undefined.
 inline void copy_half_async(void* to, const void* from, bool live) {
   const uint64_t bytes[2] = {live ? *static_cast<const uint64_t*>(from) : 0, ~uint64_t{0}};
