@@ -37,7 +37,8 @@ class ScreenedHead:
         owners = [x for x in model.modules() if hasattr(x, "lm_head")]
         if HEAD not in model.hotops_report.replaced or len(owners) != 1:
             return None
-        head, processor = owners[0].lm_head, getattr(owners[0], "logits_processor", None)
+        head = owners[0].lm_head
+        processor: Any = getattr(owners[0], "logits_processor", None)
         if type(processor) is not LogitsProcessor or processor.soft_cap or processor.scale != 1:
             return None
         if getattr(head, "bias", None) is not None or isinstance(head.weight, PackedWeight):
