@@ -25,7 +25,9 @@ def test_public_names_and_signatures():
 
 def test_every_native_op_has_a_reference():
     registered = torch._C._dispatch_get_all_op_names()
-    assert sorted(n.removeprefix("hotops::") for n in registered if n.startswith("hotops::")) == OPS
+    native = {name.removeprefix("hotops::") for name in registered if name.startswith("hotops::")}
+    # That one is private, and most of its results are only bounds. test_screen.py judges it.
+    assert sorted(native - {"screened_linear"}) == OPS
 
 
 @pytest.mark.parametrize("op", OPS)

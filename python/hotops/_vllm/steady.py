@@ -22,19 +22,21 @@ STEPS_BEFORE_CAPTURE = 4  # The captures cost the host about as much as these st
 
 def may_be_steady(config: Any) -> bool:
     """Whether a step consists of nothing but what `SteadyDecode` does."""
+    if not releases.installed().replays_steps:
+        return False
     extras = (
         config.speculative_config,
         config.lora_config,
         config.kv_transfer_config,
-        getattr(config, "ec_transfer_config", None),
+        config.ec_transfer_config,
+        config.aux_output_config.enabled,
         config.model_config.enable_prompt_embeds,
         config.cache_config.kv_sharing_fast_prefill,
         config.parallel_config.world_size > 1,
         config.parallel_config.enable_eplb,
         config.observability_config.cudagraph_metrics,
     )
-    is_tested = releases.installed().replays_steps
-    return is_tested and not any(extras) and not config.aux_output_config.enabled
+    return not any(extras)
 
 
 def only_advances(scheduled: Any) -> bool:
