@@ -153,7 +153,7 @@ HOTOPS_DEVICE void consume(ScanStorage<T, Consumers>& s, const DeltaRuleProblem&
   // The first gates would queue behind the state, which has until their terms are found.
   if constexpr (ScanStorage<T, Consumers>::kFindsTerms) {
     slab.prefetch_state(p, my_row);
-    s.factors_full.await(0);
+    s.probes_full.await(0);
   }
   slab.load<T>(p, my_row, state);
   round_state();
@@ -177,8 +177,8 @@ HOTOPS_DEVICE void find_own_terms(ScanStorage<T, 2>& s, const DeltaRuleProblem& 
 #pragma unroll 1
   for (int chunk = warp; chunk < chunks.count; chunk += kStages) {
     const unsigned stage = static_cast<unsigned>(chunk) % kProbeStages;
-    s.factors_full.await(chunk);
-    s.finders[warp].find(p, s.probes[stage], s.factors[stage], chunks.length(chunk), s.terms[warp],
+    s.probes_full.await(chunk);
+    s.finders[warp].find(p, s.probes[stage], s.gates[stage], chunks.length(chunk), s.terms[warp],
                          [&] { s.scanned.await_before(chunk, kStages); });
     s.full.of(chunk).arrive();
   }
@@ -193,10 +193,12 @@ HOTOPS_DEVICE void take_role(ScanStorage<T, Consumers>& s, const DeltaRuleProble
   if (warpgroup == 0) {
     if constexpr (kSharesRegisters) shrink_registers<48>();
     if (warp == 0) {
-      move_tiles<Normed>(s, p, maps, slab);
+      move_values<Normed>(s, p, maps, slab);
     } else if constexpr (kFindsTerms) {
-      find_factors(s, p, slab, warp - 1, kWarpgroupWarps - 1);
+      load_probes(s, p, maps, slab, warp - 1, kWarpgroupWarps - 1);
     } else if (warp == 1) {
+      load_probes(s, p, maps, slab, 0, 1);
+    } else if (warp == 2) {
       load_terms(s, p, slab, pending);
     }
   } else if (!kSharesRegisters || warpgroup <= Consumers) {
@@ -219,9 +221,8 @@ __global__ void __launch_bounds__(HopperScan::threads(Consumers* kTileColumns, N
   const uint32_t address = opaque(shared_address(&shared_storage<Storage>()), 0);
   auto& s = *static_cast<Storage*>(__cvta_shared_to_generic(address));
   if (const int i = thread_index(); i < kProbeStages) {
-    s.probes_full.of(i).init(1);
-    s.factors_full.of(i).init(kGroupLanes);
-    s.full.of(i).init(1 + (Storage::kFindsTerms ? kGroupLanes : 2));
+    s.probes_full.of(i).init(kGroupLanes);
+    s.full.of(i).init(1 + kGroupLanes + (Storage::kFindsTerms ? 0 : 1));
     s.scanned.of(i).init(Consumers * kWarpgroupThreads);
     s.results_taken.of(i).init(kWarpgroupThreads);
     s.squares_full.of(i).init(1);

@@ -41,23 +41,6 @@ struct alignas(1024) Probes {
     }
   }
 
-  // A warp. Each lane gets what its token's query must be multiplied by.
-  template <class T>
-  HOTOPS_DEVICE float query_factor(const DeltaRuleProblem& p, int tokens) const {
-    float squares[2] = {};
-#pragma unroll 4
-    for (int pack = 0; pack < kTileRowBytes / kPackBytes; ++pack) {
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const char* from = halves[i].queries + swizzled_offset(lane_index(), pack);
-        const Floats<8> x = Pack<T>::load(reinterpret_cast<const T*>(from)).values();
-        squares[i] = dot(x, x, squares[i]);
-      }
-    }
-    const bool is_normed = p.l2norm && lane_index() < tokens;
-    return p.scale * (is_normed ? rsqrtf(squares[0] + squares[1] + kL2NormEps) : 1);
-  }
-
   // A warp. Those tokens are another sequence's, and may hold NaN.
   HOTOPS_DEVICE void clear_from(int token) {
     constexpr int kTilePacks = sizeof(Tile) / kPackBytes;
@@ -112,11 +95,6 @@ class ProbeReader {
   int down_, across_;
 };
 
-struct TokenFactors {
-  ChunkGates gates;
-  float of_queries[kTokens];
-};
-
 // As ChunkTerms.
 template <class T>
 struct alignas(128) Terms {
@@ -134,15 +112,14 @@ class TermsFinder {
  public:
   // It writes no terms until await_room() has returned. A barrier of the warp publishes them.
   template <class T, class AwaitRoom>
-  HOTOPS_DEVICE void find(const DeltaRuleProblem& p, Probes& probes, const TokenFactors& factors,
+  HOTOPS_DEVICE void find(const DeltaRuleProblem& p, Probes& probes, const ChunkGates& gates,
                           int tokens, Terms<T>& terms, AwaitRoom await_room) {
     if (tokens < kTokens) probes.clear_from(tokens);
     const ProbeReader<T> reader(probes);
-    const ChunkGates& gates = factors.gates;
     Rows rows[kBlocks];
     Wide scores[kTriangle], effect[kTriangle];
     Split<T> lasting[kTriangle];
-    const Wide overlap = compare(p, reader, factors, rows, scores);
+    const Wide overlap = compare(p, reader, gates, rows, scores);
     invert_diagonal();
     find_effect(gates, rows, overlap, effect, lasting);
 
@@ -187,10 +164,9 @@ class TermsFinder {
   // Leaves the overlap's two blocks on the diagonal in shared memory, and returns the third.
   template <class T>
   HOTOPS_DEVICE Wide compare(const DeltaRuleProblem& p, const ProbeReader<T>& probes,
-                             const TokenFactors& factors, Rows (&rows)[kBlocks],
+                             const ChunkGates& gates, Rows (&rows)[kBlocks],
                              Wide (&scores)[kTriangle]) {
-    const ChunkGates& gates = factors.gates;
-    Block of_keys[kTriangle] = {}, of_queries[kTriangle] = {};
+    Block of_keys[kTriangle] = {}, of_queries[kTriangle] = {}, squares[kBlocks] = {};
 #pragma unroll
     for (int n = 0; n < kColumnBlocks; ++n) {
       const Factor<T> keys[] = {probes.left(0, n), probes.left(1, n)};
@@ -201,14 +177,16 @@ class TermsFinder {
         add_product(of_keys[t], keys[later(t)], others[earlier(t)]);
         add_product(of_queries[t], queries[later(t)], others[earlier(t)]);
       }
+#pragma unroll
+      for (int i = 0; i < kBlocks; ++i) add_product(squares[i], queries[i], queries[i]);
     }
     Floats<2> overlap_factors[kBlocks];
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
-      rows[i].key_factors = norm_factors(of_keys[2 * i], p.l2norm);
+      rows[i] = {norm_factors(of_keys[2 * i], p.l2norm), norm_factors(squares[i], p.l2norm), {}};
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        rows[i].query_factors[half] = factors.of_queries[i * kSide + row_of(half)];
+        rows[i].query_factors[half] *= p.scale;
         rows[i].rates[half] = gates.rate[i * kSide + row_of(half)] * rows[i].key_factors[half];
         overlap_factors[i][half] = rows[i].rates[half] * rows[i].key_factors[half];
       }

@@ -12,7 +12,7 @@ struct Desk {
   Probes probes;
   Terms<T> terms;
   TermsFinder finder;
-  TokenFactors factors;
+  ChunkGates gates;
   Barrier full;
 };
 
@@ -65,12 +65,10 @@ __global__ void __launch_bounds__(kWarps* kGroupLanes, 1)
         desk.full.arrive_expecting(sizeof(Probes));
         desk.probes.fetch(maps, head / p.heads_per_key(), first, desk.full);
       }
-      send_terms([&] { desk.factors.gates.set(load_gates(p.gates, first, tokens, head)); });
+      send_terms([&] { desk.gates.set(load_gates(p.gates, first, tokens, head)); });
       desk.full.wait(parity);
       parity ^= 1;
-      desk.factors.of_queries[lane_index()] = desk.probes.template query_factor<T>(p, tokens);
-      warp_barrier();
-      desk.finder.find(p, desk.probes, desk.factors, tokens, desk.terms, [] {});
+      desk.finder.find(p, desk.probes, desk.gates, tokens, desk.terms, [] {});
       warp_barrier();
       held = item;
     }

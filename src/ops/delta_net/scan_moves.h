@@ -11,18 +11,21 @@ struct ScanMaps : ProbeMaps {
 };
 
 // A warp takes every `step`-th chunk, since it waits for each one's gates.
-template <class T>
-HOTOPS_DEVICE void find_factors(ScanStorage<T, 2>& s, const DeltaRuleProblem& p, const Slab& slab,
-                                int first, int step) {
+template <class Storage>
+HOTOPS_DEVICE void load_probes(Storage& s, const DeltaRuleProblem& p, const ScanMaps& maps,
+                               const Slab& slab, int first, int step) {
   const SlabChunks chunks(slab);
+  const int key_head = slab.head / p.heads_per_key();
+  const bool leads = elect_one();
   for (int chunk = first; chunk < chunks.count; chunk += step) {
-    const int stage = chunk % kProbeStages, tokens = chunks.length(chunk);
-    const LaneGates gates = load_gates(p.gates, chunks.first(chunk), tokens, slab.head);
+    Barrier& full = (Storage::kFindsTerms ? s.probes_full : s.full).of(chunk);
     s.scanned.await_before(chunk, kProbeStages);
-    s.factors[stage].gates.set(gates);
-    s.probes_full.await(chunk);
-    s.factors[stage].of_queries[lane_index()] = s.probes[stage].template query_factor<T>(p, tokens);
-    s.factors_full.of(chunk).arrive();
+    if (leads) s.probes[chunk % kProbeStages].fetch(maps, key_head, chunks.first(chunk), full);
+    if constexpr (Storage::kFindsTerms) {
+      s.gates[chunk % kProbeStages].set(
+          load_gates(p.gates, chunks.first(chunk), chunks.length(chunk), slab.head));
+    }
+    leads ? full.arrive_expecting(sizeof(Probes)) : full.arrive();
   }
 }
 
@@ -65,22 +68,15 @@ HOTOPS_DEVICE void store_short_chunk(const Tile (&results)[Consumers], const Del
   }
 }
 
-// One warp. Unless others norm the results, it stores them before it reuses their stages.
+// One warp. Unless others norm the results, it stores them before it reuses their stage.
 template <bool Normed, class T, int Consumers>
-HOTOPS_DEVICE void move_tiles(ScanStorage<T, Consumers>& s, const DeltaRuleProblem& p,
-                              const ScanMaps& maps, const Slab& slab) {
+HOTOPS_DEVICE void move_values(ScanStorage<T, Consumers>& s, const DeltaRuleProblem& p,
+                               const ScanMaps& maps, const Slab& slab) {
   constexpr int kStages = ScanStorage<T, Consumers>::kStages;
   const SlabChunks chunks(slab);
   const bool leads = elect_one();
   const auto column = [&](int tile) { return slab.first_row + tile * kTileColumns; };
-  const int key_head = slab.head / p.heads_per_key();
-  const auto load_probes = [&](int chunk) {
-    if (!leads || chunk >= chunks.count) return;
-    Barrier& full = (ScanStorage<T, Consumers>::kFindsTerms ? s.probes_full : s.full).of(chunk);
-    full.arrive_expecting(sizeof(Probes));
-    s.probes[chunk % kProbeStages].fetch(maps, key_head, chunks.first(chunk), full);
-  };
-  const auto load_values = [&](int chunk) {
+  const auto load = [&](int chunk) {
     if (!leads || chunk >= chunks.count) return;
     Barrier& full = s.full.of(chunk);
     full.arrive_expecting(sizeof(s.values[0]));
@@ -91,12 +87,7 @@ HOTOPS_DEVICE void move_tiles(ScanStorage<T, Consumers>& s, const DeltaRuleProbl
         prefetch_box(maps.v, column(i), slab.head, chunks.first(chunk + 2));
     }
   };
-#pragma unroll 1
-  for (int chunk = 0; chunk < kStages; ++chunk) load_probes(chunk);
-#pragma unroll 1
-  for (int chunk = 0; chunk < kStages; ++chunk) load_values(chunk);
-#pragma unroll 1
-  for (int chunk = kStages; chunk < kProbeStages; ++chunk) load_probes(chunk);
+  for (int chunk = 0; chunk < kStages; ++chunk) load(chunk);
   for (int chunk = 0; chunk < chunks.count; ++chunk) {
     (Normed ? s.results_taken : s.scanned).await(chunk);
     publish_shared_writes();
@@ -108,8 +99,7 @@ HOTOPS_DEVICE void move_tiles(ScanStorage<T, Consumers>& s, const DeltaRuleProbl
         store_box(maps.out, results[i], column(i), slab.head, chunks.first(chunk));
       await_stores_read();
     }
-    load_values(chunk + kStages);
-    load_probes(chunk + kProbeStages);
+    load(chunk + kStages);
     warp_barrier();
   }
 }

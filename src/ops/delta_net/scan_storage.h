@@ -31,10 +31,10 @@ struct ScanStorage {
   Probes probes[kProbeStages];
   Tile values[kStages][Consumers];  // The results take their place.
   Terms<T> terms[kStages];
-  TokenFactors factors[kProbeStages];
+  ChunkGates gates[kProbeStages];
   TermsFinder finders[kFindsTerms ? kStages : 1];
 
-  ChunkBarriers probes_full, factors_full;  // for the finders
+  ChunkBarriers probes_full;  // for the finders
   ChunkBarriers full, scanned;
 
   // For the norm: each token's sum of squares, from the block with the head's other rows.
