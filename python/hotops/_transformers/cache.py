@@ -28,7 +28,6 @@ _SPARE_SHARE = 0.02
 _SPARE_BYTES = 1 << 30
 _MIN_SPARE_COLUMNS = 16
 _FREE_SHARE = 0.25  # of a GPU's free memory, for a text that has shown that it needs more
-_PACK = torch.complex128
 
 
 class _Loan(NamedTuple):
@@ -66,8 +65,8 @@ class _Group:
             memories = self.memories[index] = into.get(layer) or buffer.allocate(self.like)
             if held:
                 keys, values = buffer.columns(memories, 0, held)
-                _copy(keys, vars(layer)["keys"])
-                _copy(values, vars(layer)["values"])
+                keys.copy_(vars(layer)["keys"])
+                values.copy_(vars(layer)["values"])
                 _lend_columns(layer, memories, buffer, 0, held)
         self.buffer, self.start, self.stop = buffer, 0, held
 
@@ -117,20 +116,6 @@ class _Group:
                 if not layer.record_past:
                     self.start = max(self.start, self.stop - layer.sliding_window + 1)
             _lend_columns(layer, memories, self.buffer, self.start, self.stop)
-
-
-def _copy(to: Tensor, source: Tensor) -> None:
-    """torch moves a strided tensor an element at a time, so these are made as wide as it has."""
-    per_pack = _PACK.itemsize // to.itemsize
-
-    def is_in_packs(x: Tensor) -> bool:
-        sizes = x.shape[-1], x.storage_offset(), *x.stride()[:-1]
-        is_aligned = x.data_ptr() % _PACK.itemsize == 0 and x.stride(-1) == 1
-        return is_aligned and all(size % per_pack == 0 for size in sizes)
-
-    if to.is_cuda and is_in_packs(to) and is_in_packs(source):
-        to, source = to.view(_PACK), source.detach().view(_PACK)
-    to.copy_(source)
 
 
 def _held(layer: Any) -> int:
