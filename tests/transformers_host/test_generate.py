@@ -8,6 +8,7 @@ import transformers
 from transformers import RepetitionPenaltyLogitsProcessor as PenaltyFrom
 
 from hotops._measuring.interception import intercepted
+from hotops._transformers import cache
 from tiny_models import (
     CACHE_KINDS,
     FAMILIES,
@@ -290,3 +291,26 @@ def test_the_last_layer_finishes_only_the_prompts_last_tokens(lengths):
     assert set(rows[:-1]) == {sum(lengths)}
     assert rows[-1] == len(lengths)
     assert_close(ours.logits[0], model.generate(**options).logits[0])
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_the_last_layer_finds_queries_only_for_the_prompts_last_tokens(family):
+    model, heads = build(family), []
+
+    def note(op, arguments, run):
+        if op == "rope_and_cache":
+            heads.append(tuple(arguments["query"].shape[:2]))
+        return run()
+
+    with intercepted(note):
+        patched(model).generate(**prompts([9, 4]), max_new_tokens=1)
+    count = model.config.num_attention_heads
+    assert heads[-3:] == [(13, count), (13, 0), (2, count)]
+
+
+def test_the_prompts_cache_has_room_for_the_steps(monkeypatch):
+    model, moves, move = patched(build("llama")), [], cache._Group.move
+    monkeypatch.setattr(cache, "_SPARE_SHARE", 100)
+    monkeypatch.setattr(cache._Group, "move", lambda *args: moves.append(move(*args)))
+    model.generate(**prompts([9, 4]), min_new_tokens=60, max_new_tokens=60)
+    assert len(moves) == 1

@@ -209,7 +209,7 @@ def test_a_mode_sees_every_op_of_the_prompt_once(device):
     expected = model.generate(**inputs, max_new_tokens=1)
     with intercepted(lambda op, _, run: (ops.append(op), run())[1]):
         assert torch.equal(model.generate(**inputs, max_new_tokens=1), expected)
-    assert ops.count("rope_and_cache") == 2
+    assert ops.count("flash_attn_with_block_tables") + ops.count("paged_attention") == 2
 
 
 @pytest.mark.parametrize("family", CACHE_KINDS)

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from hotops._layers.batch import QUERY_SCALES, Batch, PagedCache
-from hotops._layers.dense import AnyNorm, AnyProjection, Norm
+from hotops._layers.dense import AnyNorm, AnyProjection, Norm, Projection
 from hotops._layers.latent import Latent, is_worth_expanding
 from hotops._ops.attention import flash_attn_with_block_tables, paged_attention
 from hotops._ops.cache import reshape_and_cache
@@ -57,11 +58,21 @@ class Attention(NamedTuple):
         """Stores every key and value, and then decodes each sequence's last token."""
         if self.latent is not None:
             return self(hidden, batch, cache)[ends]
-        qkv = self._project(hidden, batch)
-        self._rotate_and_store(*self._split(qkv)[:3], batch, cache)
-        query, _, _, gate = self._split(qkv.index_select(0, ends))
-        attended = self._attend(query, gate, batch._replace(cu_seqlens=None), cache).flatten(1)
-        return self.output.added_to(hidden.index_select(0, ends), attended, self.post_norm)
+        storing = self._without_queries()
+        qkv = storing._project(hidden, batch)
+        storing._rotate_and_store(*storing._split(qkv)[:3], batch, cache)
+        batch = batch._replace(positions=batch.positions.index_select(0, ends), cu_seqlens=None)
+        pages = cache.pages._replace(slot_mapping=torch.full_like(ends, -1))
+        return self(hidden.index_select(0, ends), batch, cache._replace(pages=pages))
+
+    def _without_queries(self) -> "Attention":
+        """Where they have a weight of their own."""
+        qkv = self.qkv
+        if not isinstance(qkv, Projection) or len(qkv.weights) == 1:
+            return self
+        if qkv.adapters.are_active or self.whole_norms:
+            return self
+        return self._replace(qkv=Projection(qkv.weights[1:], qkv.biases[1:]), query_heads=0)
 
     def _through_latent(
         self, latent: Latent, hidden: Tensor, batch: Batch, cache: PagedCache

@@ -218,11 +218,11 @@ class Past:
     def room_at_home(self) -> int:
         return 0 if self._home is None else max(self._home.capacity - self.length, 0)
 
-    def affordable_columns(self) -> int:
-        """How many columns may be allocated ahead of need."""
+    def affordable_columns(self, coming: int = 0) -> int:
+        """How many columns may be allocated ahead of need, once `coming` more are held."""
         in_use = self._weight_bytes
         for group in self._groups:
-            in_use += group.column_bytes * self._sequences * (group.stop - group.start)
+            in_use += group.column_bytes * self._sequences * (group.stop - group.start + coming)
         column_bytes = self._sequences * sum(group.column_bytes for group in self._groups)
         columns = int(min(in_use * _SPARE_SHARE, _SPARE_BYTES)) // column_bytes
         return max(columns, _MIN_SPARE_COLUMNS)
@@ -235,15 +235,15 @@ class Past:
         column_bytes = self._sequences * sum(group.column_bytes for group in self._groups)
         return int(free_bytes * _FREE_SHARE) // column_bytes
 
-    def reserve(self, columns: int, spare: bool = False) -> None:
-        """Makes room for `columns`; a buffer that has to grow gets a few more if `spare`."""
+    def reserve(self, columns: int, spare: bool = False, ahead: int = 0) -> None:
+        """Makes room for `columns`. With `spare`, a growing buffer gets a few more, or `ahead`."""
         home = self._home
         self.is_home = home is not None and self.length + columns <= home.capacity
         if home is not None and self.is_home:
             self._move_into(home)
         for group in self._groups:
             if group.buffer.capacity - group.stop < columns:
-                more = max((self.length + columns) // 32, _MIN_SPARE_COLUMNS) if spare else 0
+                more = max((self.length + columns) // 32, _MIN_SPARE_COLUMNS, ahead) if spare else 0
                 group.move(self._sequences, group.stop - group.start + columns + more)
 
     def settle_in(self, home: Home) -> None:

@@ -87,6 +87,15 @@ class Drafting(Protocol):
     def run_stretch(self, count: int, steps: int) -> None: ...
 
 
+def first_stretch(past: Past, prompt_columns: int, max_new_tokens: int) -> int:
+    """The columns that `FastLoop.run` will want. Reserved with the prompt's, they need no move."""
+    steps, affordable = max_new_tokens - 1, past.affordable_columns(prompt_columns - past.length)
+    # The prompt's activations are yet to come, so its columns count against the free share too.
+    if affordable < steps <= _STEPS_WORTH_A_GRAPH:
+        return steps if prompt_columns + steps <= past.available_columns() else 0
+    return min(steps, affordable, _MAX_STRETCH)
+
+
 @dataclass
 class FastLoop:
     """Decodes in stretches, each as long as the room that the cache can afford to reserve."""

@@ -225,7 +225,7 @@ def _run(
     announce_foreign_parts(module, reading)
     options |= {CACHE: cache, "use_cache": use_cache}
     call = _call(reading, embeddings, attention_mask, position_ids, options)
-    past.reserve(new, spare=cache is not None)
+    past.reserve(new, spare=cache is not None, ahead=prompt.ahead if prompt else 0)
     inputs = (embeddings, position_ids, live, past, prompt, images, layer_rows)
     states = call.run(partial(run_layers, reading, *inputs, wants_layers))
     past.commit(new)

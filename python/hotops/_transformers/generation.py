@@ -17,7 +17,7 @@ from hotops._transformers.cache import Past
 from hotops._transformers.callbacks import Criteria, Scoring
 from hotops._transformers.calling import CACHE, Call, call_module
 from hotops._transformers.choosing import Chooser
-from hotops._transformers.decoding import FastLoop, Head
+from hotops._transformers.decoding import FastLoop, Head, first_stretch
 from hotops._transformers.drafters import Drafter, find_drafter
 from hotops._transformers.fallback import announce, check_context
 from hotops._transformers.forward import check_options
@@ -303,7 +303,8 @@ def _generate(
         else:
             may_skip = (plan.live is None or is_left_padded(plan.live)) and not reading.left
             collected = states if reads_states else None
-            outputs = Prompt(reading, cache, workspace, recorder, may_skip, collected).feed(
+            ahead = first_stretch(plan.past, plan.need.prompt_columns, stop.max_new_tokens)
+            outputs = Prompt(reading, cache, workspace, recorder, may_skip, collected, ahead).feed(
                 partial(model._prefill, prompt, settings, arguments)
             )
             logits, cache = outputs.logits[:, -1], outputs[CACHE]  # Phi-3 may have made a new one.

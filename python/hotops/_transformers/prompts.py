@@ -29,6 +29,7 @@ class Prompt(NamedTuple):
     recorder: Recorder | None
     padding_is_unseen: bool  # `generate` never shows what a decoder gives before a prompt begins
     states: list[Tensor] | None = None  # collects the decoder's results, for a drafter
+    ahead: int = 0  # columns to reserve for the steps that follow
 
     @property
     def shows_only_ends(self) -> bool:
