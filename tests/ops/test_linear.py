@@ -1,6 +1,6 @@
 import pytest
 import torch
-from torch import bfloat16, float32
+from torch import bfloat16, float16, float32
 
 import hotops
 from harness import calls, check, check_refused
@@ -190,3 +190,77 @@ def test_a_float32_out_takes_no_later_step(device):
     gated = call.replace(residual=None, activation="silu", out=calls.nans(float32, 2, 4))
     for refused in call, gated:
         check_refused(refused.to(device), "out has dtype float32")
+
+
+def launches_of(target, call):
+    with _control.trace() as launches:
+        call.to(target.device).run()
+    return launches
+
+
+def turned_call(target, dtype, rows, tile_rows, gated, extras=(), **options):
+    """Its tiles of `tile_rows` fill the card once, and the last of them is not full."""
+    if target.level != "sm90":
+        pytest.skip("needs wgmma")
+    total = _control.hardware("cuda")["sms"] * tile_rows - 32
+    widths = [total // 2] * 2 if gated else [total]
+    return calls.fused_linear(dtype, rows, 704, widths, extras, **options)
+
+
+@large
+@pytest.mark.parametrize("rows", [99, 128])
+@pytest.mark.parametrize("tile_rows", [160, 208, 240])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"gated": True, "activation": "silu", "eps": 4},
+        {"gated": True, "activation": "gelu_tanh", "weight_offset": 1},
+        {"gated": False, "extras": ["biases", "residual"]},
+    ],
+    ids=["swiglu", "geglu", "residual"],
+)
+def test_a_high_turned_tile_takes_the_norm(target, rows, tile_rows, options):
+    extras = ["norm_weight", *options.get("extras", ())]
+    call = turned_call(target, bfloat16, rows, tile_rows, **options | {"extras": extras})
+    check(target, call)
+    (launch,) = launches_of(target, call)
+    assert f"turned_rows={tile_rows} " in launch.policy
+
+
+@large
+@pytest.mark.parametrize(
+    ("dtype", "tile_rows", "options"),
+    [
+        (float16, 224, {}),
+        (bfloat16, 144, {}),
+        (bfloat16, 256, {}),
+        (bfloat16, 224, {"weight_offset": 0.3}),
+        (bfloat16, 224, {"extras": ["norm_weight", "norm_out"]}),
+    ],
+    ids=str,
+)
+def test_other_turned_tiles_leave_the_norm_to_its_kernel(target, dtype, tile_rows, options):
+    options = {"extras": ["norm_weight"], "activation": "silu"} | options
+    call = turned_call(target, dtype, 120, tile_rows, gated=True, **options)
+    check(target, call)
+    norm, product = launches_of(target, call)
+    assert (norm.kernel, f"turned_rows={tile_rows} " in product.policy) == ("norm", True)
+
+
+@large
+@pytest.mark.parametrize("scale", [0, 1e-15, 1e15])
+def test_a_turned_tiles_norm_takes_rows_of_any_size(target, scale):
+    call = turned_call(target, bfloat16, 128, 160, False, ["norm_weight"], eps=1e-35)
+    call["x"][::3] *= scale
+    check(target, call, every_policy=False)
+    assert len(launches_of(target, call)) == 1
+
+
+@pytest.mark.parametrize("inner", [8, 100, pytest.param(2048, marks=large)])
+@pytest.mark.parametrize("widths", [[16, 1], [7, 4, 1]], ids=str)
+def test_a_prompts_norm_multiplies_a_last_weight_of_one_row(target, dtype, inner, widths):
+    if not target.is_gpu:
+        pytest.skip("a CPU has no launches to save")
+    call = calls.fused_linear(dtype, 515, inner, widths, ["norm_weight", "norm_out"])
+    check(target, call, every_policy=inner > 8)
+    assert f"weight_rows={sum(widths) - 1} " in launches_of(target, call)[-1].shape

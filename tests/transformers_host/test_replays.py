@@ -36,15 +36,26 @@ def everything_written(model, prompt):
     return result.sequences, result.past_key_values.layers[-1].keys
 
 
-@pytest.mark.parametrize("sms", [None, 16])
-@pytest.mark.parametrize("batch", [1, 4, 32])
-def test_a_thousand_replays_on_cuda_repeat_to_the_bit(model, batch, sms, steps):
+def assert_replays_repeat(model, batch, sms, steps):
     prompt = torch.randint(1000, (batch, 16), generator=torch.Generator().manual_seed(0)).cuda()
     with confined(model.device, sms):
         first, second = (everything_written(model, prompt) for _ in range(2))
     assert steps["all"] - steps["in_python"] > REPLAYS
     assert first[1].shape[2] == 16 + REPLAYS - 1
     assert all(map(torch.equal, first, second))
+
+
+@pytest.mark.parametrize("sms", [None, 16])
+@pytest.mark.parametrize("batch", [1, 4, 32])
+def test_a_thousand_replays_on_cuda_repeat_to_the_bit(model, batch, sms, steps):
+    assert_replays_repeat(model, batch, sms, steps)
+
+
+@pytest.mark.parametrize("sms", [None, 16])
+def test_a_thousand_replays_of_turned_tiles_on_cuda_repeat_to_the_bit(sms, steps):
+    model = find_model("llama-3.1-8b", "cuda", layers=2)
+    require_patch(model)
+    assert_replays_repeat(model, 128, sms, steps)
 
 
 @pytest.mark.parametrize("sms", [None, 16])

@@ -1,87 +1,23 @@
-// The product of a few rows with a small matrix, such as a router's.
-//
-// It lasts about as long as one load and two sums. A block spans the depth and takes one row of x
-// and a few pairs of weight rows, which it holds before the previous kernel ends. Each thread has
-// one pack of every row of both factors, so the normalised x never leaves its registers.
+// by_columns.h as a kernel of its own.
 #include "gpu/divisor.h"
-#include "ops/linear/pairs.h"
-#include "ops/norm/normalise.h"
+#include "gpu/lookahead.h"
+#include "ops/linear/by_columns.h"
 
 namespace hotops::gpu {
 namespace {
 
-// Sums each value over the group, with an exchange that halves those that a lane is left with. Lane
-// i gets the sum of value i % Count.
-template <int Count>
-HOTOPS_DEVICE float lane_sums(Floats<Count> values) {
-#pragma unroll
-  for (int bit = 1; bit < Count; bit *= 2) {
-    const bool is_odd = (lane_index() & bit) != 0;
-#pragma unroll
-    for (int i = 0; i < Count; i += 2 * bit) {
-      const float even = values[i], odd = values[i + bit];
-      values[i] = (is_odd ? odd : even) + shuffle_xor(is_odd ? even : odd, bit);
-    }
-  }
-#pragma unroll
-  for (int bit = Count; bit < kGroupLanes; bit *= 2) values[0] += shuffle_xor(values[0], bit);
-  return values[0];
-}
-
-// Returns the block's sum of value thread % Count. `exchange` has `Count` floats for each group.
-template <int Count>
-HOTOPS_DEVICE float block_sums(const Floats<Count>& values, float* exchange) {
-  const float own = lane_sums(values);
-  if (lane_index() < Count) exchange[group_index() * Count + lane_index()] = own;
-  block_barrier();
-  const float* column = exchange + lane_index() % Count;
-  float total = 0;
-#pragma unroll 4
-  for (int group = 0; group < group_count(); group += 2)
-    total += column[group * Count] + column[(group + 1) * Count];
-  return total;
-}
+// Enough for a router, whose blocks find no room until those of a large output projection end.
+constexpr int kNextRouterBytes = 1 << 20;
 
 template <class T, int Pairs>
 __global__ void __launch_bounds__(ProductPolicy::kMaxColumnThreads)
-    multiply_columns(LinearProblem p, Divisor tiles) {
-  using P = Pack<T>;
-  constexpr int kRows = 2 * Pairs;
-  const int column = thread_index() * P::kLength;
-  const bool inside = column < p.depth;
-  const auto [token, tile] = tiles.split(blockIdx.x);
-  const int own_row = lane_index() % kRows;
-  const int64_t pair = int64_t{tile} * Pairs + own_row / 2;
-  const bool stores = thread_index() < kRows && own_row % 2 == 0 && pair < p.pairs();
-  const T* row = p.weights.row<T>(row_of_pair(p, pair, own_row % 2));
-  if (!p.settled) await_previous_kernel();
-  P weights[kRows];
-#pragma unroll
-  for (int r = 0; r < kRows; ++r) {
-    const T* from = shuffle_address(row, r) + column;
-    if (inside) weights[r] = P::stream(from);
-  }
-  const P norm_weight = p.normed && inside ? P::load(p.norm.weight.at<T>() + column) : P{};
-  await_previous_kernel();
-
-  P x = inside ? P::load(p.x.at<T>(token) + column) : P{};
-  const PairAddends addends =
-      stores ? add_residual<T>(p, token, pair, load_biases<T>(p, pair)) : PairAddends{};
-  float* const exchange = shared_memory<float>();
-  if (p.normed) {
-    const Floats<1> squares{{dot(x.values(), x.values())}};
-    const float scale =
-        inverse_rms(block_sums(squares, exchange + group_count() * kRows), p.depth, p.norm.eps);
-    if (inside) x = P::round(normalised(x.values(), scale, norm_weight.values(), p.norm.offset));
-    if (inside && p.norm_out && tile == 0) x.store(p.norm_out.at<T>(token) + column);
-  }
-
-  Floats<kRows> sums;
-#pragma unroll
-  for (int r = 0; r < kRows; ++r) sums[r] = dot(weights[r].values(), x.values());
-  const float first = block_sums(sums, exchange);
-  const float second = shuffle_xor(first, 1);
-  if (stores) store_pair<T>(p, token, pair, first + addends.first, second + addends.second);
+    multiply_columns(LinearProblem p, Divisor tiles, Lookahead ahead) {
+  const Divisor::Parts place = tiles.split(blockIdx.x);
+  if (Pairs == 4) prefetch_ahead(ahead);
+  const auto store = [&](int64_t pair, float first, float second) {
+    store_pair<T>(p, place.quotient, pair, first, second);
+  };
+  multiply_by_columns<T, Pairs>(p, place.quotient, place.remainder, shared_memory<float>(), store);
 }
 
 }  // namespace
@@ -90,8 +26,11 @@ void run_by_columns(Call& call, const LinearProblem& problem, const ProductPolic
   with_half_type(problem.dtype, [&](auto element) {
     using T = decltype(element);
     auto* kernel = policy.group_pairs == 2 ? multiply_columns<T, 2> : multiply_columns<T, 4>;
-    const int64_t tiles = ceil_div(problem.pairs(), policy.group_pairs);
-    launch(call, kernel, problem.rows * tiles, policy, problem, Divisor(tiles));
+    const Divisor tiles(ceil_div(problem.pairs(), policy.group_pairs));
+    const int64_t blocks = problem.rows * tiles.value();
+    if (policy.group_pairs == 2 || !problem.residual)
+      return launch(call, kernel, blocks, policy, problem, tiles, Lookahead{});
+    launch_looking_ahead<kNextRouterBytes>(call, kernel, blocks, policy, problem, tiles);
   });
 }
 

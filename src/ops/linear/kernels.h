@@ -62,7 +62,12 @@ extern Kernel<LinearProblem, ProductPolicy> linear_kernel;
 namespace gpu {
 void run_by_columns(Call& call, const LinearProblem& problem, const ProductPolicy& policy);
 void run_ring(Call& call, const LinearProblem& problem, const ProductPolicy& policy);
+void run_turned(Call& call, const LinearProblem& problem, const ProductPolicy& policy);
 }  // namespace gpu
+
+// For plain matrices that are checked already. It leaves the norm to the caller.
+LinearProblem linear_problem(const Tensor& out, const Tensor& x, const std::vector<Tensor>& weights,
+                             const std::vector<Tensor>& biases, const LinearFusions& fusions);
 
 // fused_linear for matrices that are checked already.
 void run_linear(Call& call, const Tensor& out, const Tensor& x, const std::vector<Tensor>& weights,

@@ -3,6 +3,7 @@
 #include "ops/linear/kernels.h"
 #include "ops/linear/method.h"
 #include "ops/linear/ring_policy.h"
+#include "ops/linear/sm90_policy.h"
 #include "ops/matmul/kernels.h"
 
 namespace hotops {
@@ -26,9 +27,10 @@ LinearMethod method_of(const Call& call, const LinearShape& product, bool normed
   shape.has_blas = call.has_blas() && !widens;
   auto methods =
       call.on_gpu() ? candidates(call.hardware(), shape) : candidates(call.cpu_isa(), shape);
-  // A table from before the ring shows its choice of a separate norm by the product that it tuned.
+  // A table from before Hopper's kernels took the norm shows its choice of a separate one by the
+  // product that it tuned.
   if (call.on_gpu() && !call.winners().empty() && normed && shape.rows > 1 &&
-      ring_policy(call.hardware(), shape) &&
+      (ring_policy(call.hardware(), shape) || turned_tile_takes_norm(call.hardware(), shape)) &&
       call.winners().count("linear " + product.describe()) > 0) {
     std::stable_partition(methods.begin(), methods.end(),
                           [](const auto& x) { return x.kind == LinearMethod::kernel; });
@@ -84,11 +86,33 @@ void run_on_blas(Call& call, const LinearShape& shape, const Tensor& out, const 
   if (gated) activation_kernel.run(call, activation_problem(out, product, activation));
 }
 
-Tensor run_norm(Call& call, const Tensor& x, const LinearFusions& fusions) {
+Tensor run_norm(Call& call, const Tensor& x, const LinearFusions& fusions, const Tensor& probe = {},
+                const Tensor& probed = {}) {
   const Tensor normed =
       fusions.norm_out ? fusions.norm_out : call.scratch(x.dtype, {x.size(0), x.size(1)});
-  norm_kernel.run(call, norm_problem(normed, x, fusions.norm));
+  NormProblem problem = norm_problem(normed, x, fusions.norm);
+  problem.aligned &= in_whole_packs(probe);
+  problem.probe = probe;
+  problem.probed = probed;
+  norm_kernel.run(call, problem);
   return normed;
+}
+
+// A last weight of one row, such as a shared expert's gate, would cost a prompt one more pass over
+// x. So the norm's kernel multiplies it.
+bool suits_a_probe(const Call& call, const Tensor& out, const Tensor& x,
+                   const std::vector<Tensor>& weights, const std::vector<Tensor>& biases,
+                   const LinearFusions& fusions) {
+  return call.on_gpu() && !call.hardware().batch_invariant && x.size(0) > 512 &&
+         weights.size() > 1 && weights.back().size(0) == 1 && biases.empty() && !fusions.residual &&
+         fusions.activation == Activation::none && out.dtype == x.dtype;
+}
+
+void run_with_probe(Call& call, const Tensor& out, const Tensor& x,
+                    const std::vector<Tensor>& weights, const LinearFusions& fusions) {
+  const int64_t columns = out.size(1) - 1;
+  const Tensor normed = run_norm(call, x, fusions, weights.back(), out.select(1, columns));
+  run_linear(call, out.slice(1, 0, columns), normed, {weights.begin(), weights.end() - 1});
 }
 
 // For weights that share a kernel.
@@ -239,6 +263,34 @@ void check_and_run(Call call, const Tensor& out, const Tensor& x,
 
 }  // namespace
 
+LinearProblem linear_problem(const Tensor& out, const Tensor& x, const std::vector<Tensor>& weights,
+                             const std::vector<Tensor>& biases, const LinearFusions& fusions) {
+  LinearProblem problem;
+  problem.dtype = x.dtype;
+  problem.rows = x.size(0);
+  problem.depth = x.size(-1);
+  problem.biased = !biases.empty();
+  problem.gated = fusions.activation != Activation::none;
+  // Hopper's kernel writes no float32 from 16 bits.
+  problem.mappable = out.dtype == x.dtype && is_mappable(x, weights, problem.gated);
+  problem.parts = static_cast<uint8_t>(weights.size());
+  problem.wide_norm = fusions.norm.weight && fusions.norm.weight.dtype != x.dtype;
+  const float offset = fusions.norm.weight_offset;
+  problem.needs_whole_norm = fusions.norm_out || (offset != 0 && offset != 1);
+  problem.aligned = in_whole_packs(x, fusions.norm.weight, fusions.norm_out);
+  for (size_t i = 0; i < weights.size(); ++i) {
+    problem.weights.parts[i] = {weights[i].data, biases.empty() ? nullptr : biases[i].data,
+                                weights[i].stride(0), problem.weight_rows};
+    problem.weight_rows += weights[i].size(0);
+    problem.aligned &= in_whole_packs(weights[i]);
+  }
+  problem.out = out;
+  problem.x = x;
+  problem.activation = fusions.activation;
+  problem.residual = fusions.residual;
+  return problem;
+}
+
 void run_linear(Call& call, const Tensor& out, const Tensor& x, const std::vector<Tensor>& weights,
                 const std::vector<Tensor>& biases, const LinearFusions& fusions, bool unsplit) {
   const bool normed = fusions.norm.weight && x.elements() > 0;
@@ -248,28 +300,14 @@ void run_linear(Call& call, const Tensor& out, const Tensor& x, const std::vecto
     return;
   }
 
-  // Neither the BLAS nor Hopper's kernel writes float32 from 16 bits.
-  const bool widens = out.dtype != x.dtype;
-  LinearProblem problem;
-  problem.dtype = x.dtype;
-  problem.rows = x.size(0);
-  problem.depth = x.size(-1);
-  problem.biased = !biases.empty();
-  problem.gated = fusions.activation != Activation::none;
-  problem.mappable = !widens && is_mappable(x, weights, problem.gated);
-  problem.parts = static_cast<uint8_t>(weights.size());
-  problem.unsplit = unsplit;
-  problem.wide_norm = normed && fusions.norm.weight.dtype != x.dtype;
-  problem.aligned = in_whole_packs(x, fusions.norm.weight, fusions.norm_out);
-  for (size_t i = 0; i < weights.size(); ++i) {
-    problem.weights.parts[i] = {weights[i].data, biases.empty() ? nullptr : biases[i].data,
-                                weights[i].stride(0), problem.weight_rows};
-    problem.weight_rows += weights[i].size(0);
-    problem.aligned &= in_whole_packs(weights[i]);
-  }
+  if (normed && suits_a_probe(call, out, x, weights, biases, fusions))
+    return run_with_probe(call, out, x, weights, fusions);
 
-  const LinearMethod method =
-      out.elements() > 0 ? method_of(call, problem, normed, widens) : LinearMethod::kernel;
+  LinearProblem problem = linear_problem(out, x, weights, biases, fusions);
+  problem.unsplit = unsplit;
+  const LinearMethod method = out.elements() > 0
+                                  ? method_of(call, problem, normed, out.dtype != x.dtype)
+                                  : LinearMethod::kernel;
   Tensor input = x;
   if (normed) {
     problem.normed = method == LinearMethod::fused_norm;
@@ -286,10 +324,7 @@ void run_linear(Call& call, const Tensor& out, const Tensor& x, const std::vecto
     return run_on_blas(call, problem, out, input, weights, biases, fusions.activation,
                        fusions.residual);
   }
-  problem.out = out;
   problem.x = input;
-  problem.activation = fusions.activation;
-  problem.residual = fusions.residual;
   problem.settled =
       call.is_settled(weights) && (!problem.normed || call.is_settled({fusions.norm.weight}));
   linear_kernel.run(call, problem);

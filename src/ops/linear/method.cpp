@@ -43,8 +43,14 @@ std::vector<Method<LinearMethod>> candidates(const Hardware& hardware,
   const bool can_fuse_norm = shape.normed && shape.rows <= kScalarTokens &&
                              staged_bytes(shape) <= hardware.shared_bytes_per_block / 2;
 
-  // The BLAS would read x again for each of a router's few rows of weights.
-  const bool is_narrow = shape.parts > 1 && shape.weight_rows <= 512 && suits_sm90(hardware, shape);
+  if (shape.normed && shape.rows <= most_kernel_rows && turned_tile_takes_norm(hardware, shape)) {
+    if (shape.has_blas) return {kFusedNorm, kKernel, kBlas};
+    return {kFusedNorm, kKernel};
+  }
+  // The BLAS would read x again for each of a router's few rows of weights, and would leave a
+  // narrow expert's activation to one more kernel.
+  const bool is_narrow = shape.parts > 1 && shape.weight_rows <= (shape.gated ? 1024 : 512) &&
+                         suits_sm90(hardware, shape);
   if (shape.has_blas && is_narrow && shape.rows > most_kernel_rows) return {kKernel, kBlas};
 
   // A rival is listed only within a factor of two of its threshold, where it may win.

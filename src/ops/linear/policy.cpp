@@ -69,21 +69,6 @@ void add_scalar(std::vector<ProductPolicy>& policies, const Hardware& hardware,
   }
 }
 
-// The weights must fit half of the card's registers, and can wait there only with dependent launch.
-bool suits_columns(const Hardware& hardware, const LinearShape& shape) {
-  // Each row reads the weights for itself. For Qwen3.6's router on an H200, eight rows still gained
-  // 2 us, and sixteen nothing. Shorter rows were not timed above four.
-  const int most_rows = shape.depth >= 1024 ? 8 : 4;
-  const bool has_few_rows =
-      shape.rows == 1 || (shape.rows <= most_rows && shape.weight_rows <= 4 * hardware.sms);
-  return hardware.dependent_launch && has_few_rows && shape.dtype != DType::float32 &&
-         pack_length(hardware, shape.dtype, shape.aligned) > 1 &&
-         !(shape.normed && shape.wide_norm) && shape.depth > 0 &&
-         shape.depth <= 8 * ProductPolicy::kMaxColumnThreads &&
-         shape.rows * shape.weight_bytes() <=
-             int64_t{hardware.sms} * hardware.registers_per_sm * 4 / 2;
-}
-
 ProductPolicy by_columns(const LinearShape& shape) {
   // More pairs take longer, but leave fewer registers to anything but weights. On an H200 they
   // gained 0.9 us on 12 MiB, and lost 0.2 on 8.
@@ -157,6 +142,20 @@ std::vector<ProductPolicy> invariant_on_tensor_cores(const Hardware& hardware,
 
 }  // namespace
 
+bool suits_columns(const Hardware& hardware, const LinearShape& shape) {
+  // Each row reads the weights for itself. For Qwen3.6's router on an H200, eight rows still gained
+  // 2 us, and sixteen nothing. Shorter rows were not timed above four.
+  const int most_rows = shape.depth >= 1024 ? 8 : 4;
+  const bool has_few_rows =
+      shape.rows == 1 || (shape.rows <= most_rows && shape.weight_rows <= 4 * hardware.sms);
+  return hardware.dependent_launch && has_few_rows && shape.dtype != DType::float32 &&
+         pack_length(hardware, shape.dtype, shape.aligned) > 1 &&
+         !(shape.normed && shape.wide_norm) && shape.depth > 0 &&
+         shape.depth <= 8 * ProductPolicy::kMaxColumnThreads &&
+         shape.rows * shape.weight_bytes() <=
+             int64_t{hardware.sms} * hardware.registers_per_sm * 4 / 2;
+}
+
 std::string ProductPolicy::describe() const {
   std::string own;
   if (ring) {
@@ -164,7 +163,8 @@ std::string ProductPolicy::describe() const {
   } else if (by_columns) {
     own = fields("block_pairs", group_pairs);
   } else if (tier == GpuTier::sm90) {
-    own = fields("weight_rows", tile_rows, "splits", splits, "stages", stages);
+    own = fields(turned ? "turned_rows" : "weight_rows", tile_rows, "splits", splits, "stages",
+                 stages);
   } else if (float_tiles) {
     own = fields("weight_rows", 2 * FloatTileShape::kPairs);
   } else if (stages > 0) {
@@ -198,6 +198,8 @@ std::vector<ProductPolicy> candidates(const Hardware& hardware, const LinearShap
   const bool suits_tensor_cores = has_tensor_cores(hardware, shape.dtype, shape.aligned);
   if (suits_tensor_cores && hardware.batch_invariant)
     return invariant_on_tensor_cores(hardware, shape);
+  if (shape.normed && turned_tile_takes_norm(hardware, shape))
+    return sm90_policies(hardware, shape);
   const bool tensor_cores = suits_tensor_cores && !shape.normed;
   std::vector<ProductPolicy> policies;
   if (tensor_cores && shape.rows > 1) add_tensor_core(policies, hardware, shape);

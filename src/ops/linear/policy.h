@@ -11,8 +11,9 @@ struct LinearShape {
   int64_t rows = 0;
   int64_t weight_rows = 0;
   int64_t depth = 0;
-  bool normed = false;     // the kernel itself normalises x
-  bool wide_norm = false;  // the norm's weight is float32 and x is not
+  bool normed = false;            // the kernel itself normalises x
+  bool wide_norm = false;         // the norm's weight is float32 and x is not
+  bool needs_whole_norm = false;  // the normalised x is a result, or the offset is not 0 or 1
   bool aligned = false;
   bool gated = false;
   bool mappable = false;  // Hopper's copy engine can load x and the weights
@@ -62,6 +63,7 @@ struct ProductPolicy : Policy {
   bool float_tiles = false;  // portable
   bool by_columns = false;   // portable: a block spans the depth, for one row
   bool ring = false;         // sm90: the kernel for up to eight rows, whose blocks loop over tiles
+  bool turned = false;       // sm90: the tokens are the products' M side
 
   HOTOPS_INLINE int tile_pairs() const {
     return threads / kGroupLanes / depth_groups * group_pairs;
@@ -90,6 +92,10 @@ inline int scalar_tokens(const LinearShape& shape) { return shape.rows == 1 ? 1 
 inline int64_t staged_bytes(const LinearShape& shape) {
   return scalar_tokens(shape) * shape.depth * size_of(shape.dtype);
 }
+
+// For by_columns.h. The weights must fit half of the card's registers, and can wait there only with
+// dependent launch.
+bool suits_columns(const Hardware& hardware, const LinearShape& shape);
 
 ProductPolicy stream_policy(int tile, int stages, int64_t depth, const char* why);
 

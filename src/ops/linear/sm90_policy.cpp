@@ -25,21 +25,29 @@ int usable_sms(const Hardware& hardware, int cluster) {
 }
 
 // The lowest tile that takes no more waves of blocks than the highest.
-int even_tile_rows(const Hardware& hardware, const SplitShape& shape, int tokens, int splits) {
-  const int most_rows = Tile::most_warpgroups(tokens, shape.is_packed()) * Tile::kWarpgroupRows;
+int even_tile_rows(const Hardware& hardware, const SplitShape& shape, int tokens, int splits,
+                   TileForm form) {
+  const bool turned = form == TileForm::turned;
+  const int most_rows =
+      turned ? Tile::kMostTurnedRows : Tile::most_warpgroups(tokens, form) * Tile::kWarpgroupRows;
   const int64_t room =
       round_up(most_blocks(shape, most_rows, tokens, splits), usable_sms(hardware, splits));
   const int64_t tiles = room / (ceil_div(shape.rows, tokens) * splits) - spare_tiles(shape);
-  const int granule = (shape.gated ? 2 : 1) * (shape.is_packed() ? 16 : 8);
-  return static_cast<int>(greater(round_up(ceil_div(shape.weight_rows, tiles), granule), 16));
+  const int granule = turned ? 16 : (shape.gated ? 2 : 1) * (shape.is_packed() ? 16 : 8);
+  const int64_t rows = round_up(ceil_div(shape.weight_rows, tiles), granule);
+  return static_cast<int>(greater(rows, turned ? Tile::kLeastTurnedRows : 16));
 }
 
-ProductPolicy tile_policy(const Hardware& hardware, const SplitShape& shape, int tokens,
-                          int splits) {
-  const int tile_rows = even_tile_rows(hardware, shape, tokens, splits);
-  const int warpgroups = ceil_div(tile_rows, Tile::kWarpgroupRows);
+ProductPolicy tile_policy(const Hardware& hardware, const SplitShape& shape, int tokens, int splits,
+                          bool turned = false) {
+  const TileForm upright = shape.is_packed() ? TileForm::packed : TileForm::plain;
+  const TileForm form = turned ? TileForm::turned : upright;
+  const int tile_rows = even_tile_rows(hardware, shape, tokens, splits, form);
+  const int warpgroups = Tile::warpgroups(tile_rows, turned);
   const int box_pitch = Tile::box_pitch(Tile::box_rows(tile_rows, shape.gated), shape.bits);
-  const int stage_bytes = (shape.gated ? 2 : 1) * box_pitch + tokens * kLineBytes;
+  // A norm's weight is like one more token.
+  const int stage_bytes =
+      (shape.gated ? 2 : 1) * box_pitch + (tokens + (turned && shape.normed ? 1 : 0)) * kLineBytes;
   // The last warpgroup reads 64 rows, however few of them are plain weights.
   const int overhang =
       shape.is_packed() ? 4 * warpgroups * Tile::kWarpTableBytes
@@ -52,15 +60,17 @@ ProductPolicy tile_policy(const Hardware& hardware, const SplitShape& shape, int
   ProductPolicy policy;
   policy.tier = GpuTier::sm90;
   policy.threads = Tile::threads(greater(warpgroups, 2));
-  policy.registers = Tile::registers(Tile::most_warpgroups(tokens, shape.is_packed()));
+  policy.registers = Tile::registers(Tile::most_warpgroups(tokens, form));
   policy.why = "the tile and the split of the depth with which the busiest SM ends first";
   policy.tokens = tokens;
   policy.tile_rows = tile_rows;
   policy.splits = splits;
+  policy.turned = turned;
   policy.stages =
       static_cast<int>(greater(lesser(lesser(room / stage_bytes, Tile::kMaxStages), steps), 2));
-  policy.shared_bytes = Tile::kBarrierBytes + greater(policy.stages * stage_bytes + overhang,
-                                                      tokens * (tile_rows + Tile::kSumPadding) * 4);
+  policy.shared_bytes =
+      Tile::kBarrierBytes + greater(policy.stages * stage_bytes + overhang,
+                                    tokens * Tile::sum_pitch(tile_rows, turned) * 4);
   policy.prefetch_kib = prefetch_kib(hardware);
   return policy;
 }
@@ -74,6 +84,7 @@ int64_t duration(const Hardware& hardware, const SplitShape& shape, const Produc
   const int loading = greater(3 * policy.tile_rows * shape.bits / 16 + 8 * policy.tokens / 3, 240);
   const int warpgroups = ceil_div(policy.tile_rows, Tile::kWarpgroupRows);
   const int multiplying = shape.is_packed() ? 200 + warpgroups * (100 + policy.tokens * 6 / 5)
+                          : policy.turned   ? 4 * policy.tile_rows + 300
                                             : 3 * policy.tokens * warpgroups;
   const int sums = policy.tile_rows * policy.tokens;
   const int adding = sums * (policy.splits - 1) / policy.splits / 3 + sums / 25;
@@ -81,6 +92,12 @@ int64_t duration(const Hardware& hardware, const SplitShape& shape, const Produc
       shape.weight_rows * shape.depth * shape.bits / 8 * 7 / 4 / hardware.bandwidth_gbps;
   const int64_t own = waves * steps * greater(loading, multiplying);
   return greater(own, reading) + own / 4 + waves * (1500 + adding);
+}
+
+// Each wave of blocks would repeat it, and a split would see only some of a token's squares.
+bool takes_norm(const Hardware& hardware, const LinearShape& shape, const ProductPolicy& policy) {
+  return policy.turned && policy.splits == 1 && Tile::may_take_norm(policy.tile_rows) &&
+         most_blocks(shape, policy.tile_rows, policy.tokens, 1) <= hardware.sms;
 }
 
 }  // namespace
@@ -113,11 +130,19 @@ std::vector<ProductPolicy> split_policies(const Hardware& hardware, const SplitS
                                           int only_splits) {
   std::vector<std::pair<int64_t, ProductPolicy>> ranked;
   for (const int tokens : kTileTokens) {
+    // With 160 rows in two turned tiles, Llama-3.1-8B lost 3% on an H200.
+    const bool may_turn = tokens == Tile::kTurnedTokens &&
+                          4 * shape.rows > 3 * round_up(shape.rows, tokens) && !shape.is_packed() &&
+                          only_splits == 0;
     for (int splits = 1; splits <= Tile::kMaxSplits; ++splits) {
       if (only_splits > 0 && splits != only_splits) continue;
-      ProductPolicy policy = tile_policy(hardware, shape, tokens, splits);
-      policy.invariant = only_splits > 0;
-      ranked.emplace_back(duration(hardware, shape, policy), policy);
+      for (const bool turned : {true, false}) {
+        if (turned && !may_turn) continue;
+        ProductPolicy policy = tile_policy(hardware, shape, tokens, splits, turned);
+        policy.invariant = only_splits > 0;
+        if (!shape.normed || takes_norm(hardware, shape, policy))
+          ranked.emplace_back(duration(hardware, shape, policy), policy);
+      }
     }
     if (tokens >= shape.rows || (shape.is_packed() && tokens == Tile::kMostPackedTokens)) break;
   }
@@ -127,6 +152,17 @@ std::vector<ProductPolicy> split_policies(const Hardware& hardware, const SplitS
   for (size_t i = 0; i < lesser(ranked.size(), size_t{8}); ++i)
     policies.push_back(ranked[i].second);
   return policies;
+}
+
+// Before its scale, a weighted x might lie outside float16's range.
+bool turned_tile_takes_norm(const Hardware& hardware, LinearShape shape) {
+  if (shape.dtype != DType::bfloat16 || shape.wide_norm || shape.needs_whole_norm ||
+      shape.depth % Tile::kDepth != 0) {
+    return false;
+  }
+  shape.normed = false;
+  const std::vector<ProductPolicy> policies = sm90_policies(hardware, shape);
+  return !policies.empty() && takes_norm(hardware, shape, policies[0]);
 }
 
 std::vector<ProductPolicy> sm90_policies(const Hardware& hardware, const LinearShape& shape) {

@@ -22,6 +22,7 @@ constexpr int kLoaders = 2;  // warps, which take the steps in turns
 
 struct Storage {
   Barrier full[Layout::kMaxStages], empty[Layout::kMaxStages];
+  Barrier turns[2];  // of a turned tile's warpgroups
   // Each stage has the weights' rows and then the tokens'. In the end the sums take their place.
   alignas(Layout::kBarrierBytes) char stages[Layout::kBarrierBytes];
 };
@@ -31,10 +32,13 @@ template <class Weights>
 HOTOPS_DEVICE void load_weights(const Arguments& a, const Tile& tile, const Weights& weights,
                                 Storage& s, int step, int stage) {
   char* const to = s.stages + stage * a.stage_bytes;
-  s.full[stage].arrive_expecting((a.p.gated ? 2 : 1) * a.box_bytes + a.stage_bytes - a.tokens_at);
+  s.full[stage].arrive_expecting(a.step_bytes);
   weights.load(to, tile.halves[0], tile.first_step + step, s.full[stage]);
   if (a.p.gated)
     weights.load(to + a.box_pitch, tile.halves[1], tile.first_step + step, s.full[stage]);
+  if constexpr (Weights::kForm == TileForm::turned) {
+    if (a.p.normed) weights.load_norm_weight(tile.first_step + step, stage);
+  }
 }
 
 // One warp alone would take longer to start a low tile's copies than they take to arrive.
@@ -63,12 +67,12 @@ HOTOPS_DEVICE void load_stages(const Arguments& a, const Tile& tile, const Weigh
 
 // As [tokens][weight rows], which is the order of the results.
 template <class Weights, int Count>
-HOTOPS_DEVICE void share_sums(const float (&sums)[Count], int tile_rows, float* shared) {
-  const int pitch = tile_rows + Layout::kSumPadding;
+HOTOPS_DEVICE void share_sums(const Arguments& a, const float (&sums)[Count], float* shared) {
+  const int pitch = a.sum_pitch;
 #pragma unroll
   for (int eight = 0; eight < 2; ++eight) {
     const int row = group_index() * 16 + Weights::own_row(eight);
-    if (row >= tile_rows) return;
+    if (row >= a.policy.tile_rows) return;
     float* to = shared + lane_index() % 4 * 2 * pitch + row;
 #pragma unroll
     for (int i = 0; i < Count; i += 4, to += 8 * pitch) {
@@ -78,16 +82,17 @@ HOTOPS_DEVICE void share_sums(const float (&sums)[Count], int tile_rows, float* 
   }
 }
 
-template <class T, int Tokens, class Weights>
-__global__ void __launch_bounds__(Layout::threads(Layout::most_warpgroups(Tokens,
-                                                                          Weights::kPacked)),
+// `Width` is the products' N.
+template <class T, int Width, class Weights>
+__global__ void __launch_bounds__(Layout::threads(Layout::most_warpgroups(Width, Weights::kForm)),
                                   1)
     multiply_splits(const __grid_constant__ Arguments a,
                     const __grid_constant__ typename Weights::Source source) {
+  constexpr bool kTurned = Weights::kForm == TileForm::turned;
   const ProductPolicy& policy = a.policy;
   Storage& s = shared_storage<Storage>();
   const Tile tile(a);
-  const int warpgroups = ceil_div(policy.tile_rows, Layout::kWarpgroupRows);
+  const int warpgroups = Layout::warpgroups(policy.tile_rows, kTurned);
   const int warp = shuffle(group_index(), 0);
   const int loader = warp - warpgroups * kWarpgroupWarps;  // negative in the warps that multiply
   const bool clustered = policy.splits > 1;
@@ -99,6 +104,7 @@ __global__ void __launch_bounds__(Layout::threads(Layout::most_warpgroups(Tokens
       s.full[stage].init(1);
       s.empty[stage].init(warpgroups * kWarpgroupWarps);
     }
+    for (int i = 0; kTurned && i < 2; ++i) s.turns[i].init(kWarpgroupWarps);
     publish_barriers();
   }
   block_barrier();
@@ -108,12 +114,20 @@ __global__ void __launch_bounds__(Layout::threads(Layout::most_warpgroups(Tokens
   await_previous_kernel();
 
   Finisher<T> finisher(a, tile);
-  float sums[Tokens / 2] = {};
+  float sums[Width / 2] = {};
   if (loader < 0) weights.multiply(warp, sums);
   block_barrier();
 
   auto* shared_sums = reinterpret_cast<float*>(s.stages);
-  share_sums<Weights>(sums, policy.tile_rows, shared_sums);
+  if constexpr (kTurned) {
+    if (a.gates_in_registers) {
+      if (loader < 0) weights.finish_gated(sums);
+      return;
+    }
+    if (loader < 0) weights.share(sums, shared_sums);
+  } else {
+    share_sums<Weights>(a, sums, shared_sums);
+  }
   if (clustered) {
     cluster_arrive_sharing();
     cluster_wait();
@@ -128,14 +142,15 @@ __global__ void __launch_bounds__(Layout::threads(Layout::most_warpgroups(Tokens
   }
 }
 
-// Whether the results and their addends can move four values at a time.
-inline bool has_aligned_results(const LinearProblem& p, const TileRun (&runs)[kMaxParts]) {
+// Whether the results and their addends can move so many `values` at a time.
+inline bool has_aligned_results(const LinearProblem& p, const TileRun (&runs)[kMaxParts],
+                                int values) {
   const auto bits = [](const void* data) { return reinterpret_cast<uintptr_t>(data) / 2; };
   uintptr_t offsets = bits(p.out.data) | p.out.stride[0];
   if (p.residual) offsets |= bits(p.residual.data) | p.residual.stride[0];
   for (int i = 0; i < p.parts; ++i)
     offsets |= bits(p.weights.parts[i].bias) | p.weights.parts[i].first_row;
-  return (offsets | (p.gated ? runs[0].rows : 0)) % 4 == 0;
+  return (offsets | (p.gated ? runs[0].rows : 0)) % values == 0;
 }
 
 // All but the maps of the weights, whose codes have `bits` each.
@@ -158,11 +173,15 @@ inline Arguments arguments_of(const Call& call, const LinearProblem& p, const Pr
   // At 128 rows, a layer of Llama-3.1-8B lost 2% on an H200 with more than four.
   const int most_early = policy.tokens > 64 ? lesser(policy.stages, 4) : policy.stages;
   a.early_steps = p.settled && a.blocks <= call.hardware().sms ? most_early : 0;
-  a.box_bytes = Layout::box_bytes(box_rows, bits);
   a.box_pitch = Layout::box_pitch(box_rows, bits);
   a.tokens_at = (p.gated ? 2 : 1) * a.box_pitch;
   a.stage_bytes = a.tokens_at + policy.tokens * kTileRowBytes;
-  a.aligned_results = has_aligned_results(p, a.runs);
+  a.step_bytes = (p.gated ? 2 : 1) * Layout::box_bytes(box_rows, bits) +
+                 (policy.tokens + (p.normed ? 1 : 0)) * kTileRowBytes;
+  a.sum_pitch = Layout::sum_pitch(policy.tile_rows, policy.turned);
+  a.aligned_results = has_aligned_results(p, a.runs, /*values=*/4);
+  a.gates_in_registers = p.activation == Activation::silu && policy.splits == 1 && !p.biased &&
+                         has_aligned_results(p, a.runs, /*values=*/8);
   return a;
 }
 

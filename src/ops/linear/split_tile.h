@@ -27,11 +27,13 @@ struct Arguments {
   int token_tiles;
   int split_steps;
   int early_steps;  // whose weights are loaded before the wait
-  int box_bytes;    // that one copy of weights moves
   int box_pitch;    // from the first of a stage's boxes to the second, if the product is gated
   int tokens_at;    // in a stage
   int stage_bytes;
+  int step_bytes;  // that all copies of a step move
+  int sum_pitch;
   bool aligned_results;
+  bool gates_in_registers;  // of a turned tile
 };
 
 // A tile's weights come in two halves: gate and up, or two runs of columns.
@@ -180,13 +182,12 @@ class Finisher {
   template <bool Whole>
   HOTOPS_DEVICE void finish(const float* sums) {
     const LinearProblem& p = a_.p;
-    const int pitch = a_.policy.tile_rows + Layout::kSumPadding;
     const T* residual = first_in(p.residual);
     T* out = first_in(p.out);
 #pragma unroll 1
     for (int token = token_; token < end_; token += stride_, out += stride_ * p.out.stride[0]) {
       Floats<4> totals[2];
-      add_up(sums + token * pitch + column_, totals);
+      add_up(sums + token * a_.sum_pitch + column_, totals);
       // In the order of the other tiers.
 #pragma unroll
       for (int half = 0; half < 2 && (p.biased || p.residual); ++half) {

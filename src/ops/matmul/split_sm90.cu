@@ -24,7 +24,7 @@ template <class T>
 class PackedWeights {
  public:
   using Source = Views;
-  static constexpr bool kPacked = true;
+  static constexpr TileForm kForm = TileForm::packed;
 
   // A warp past the tile's end repeats its last slab.
   HOTOPS_DEVICE PackedWeights(const Arguments& a, const Views& views, const Tile& tile, Storage& s)

@@ -27,6 +27,8 @@ struct NormProblem : NormShape {
   int64_t token_rows = 1;
   Rows addend;        // optional, and beside neither gate nor residual: added to the rounded result
   View<1> sum_scale;  // optional, beside an addend: one factor of the rounded sum
+  View<1> probe;      // optional, on the GPU and beside none of the above: one dense row
+  View<1> probed;     // beside a probe: its product with each rounded result
 
   HOTOPS_INLINE int64_t live_rows() const {
     if (!live_tokens) return rows;

@@ -6,7 +6,7 @@ namespace hotops::gpu {
 namespace {
 
 // What the normalised row meets before it is stored.
-enum class Ending { none, gate, addend };
+enum class Ending { none, gate, addend, probe };
 
 // A `Short` row has at most a pack a thread, and takes the shortest code. Gates and addends stay in
 // registers across the sum, which would slow the norms that have none.
@@ -25,7 +25,9 @@ __global__ void __launch_bounds__(NormPolicy::kMaxThreads)
   const T* x = p.x.at<T>(row);
   T* residual = kPlain && p.residual ? p.residual.at<T>(row) : nullptr;
   T* out = p.out.at<T>(row);
-  const T* side = kPlain ? residual : (kGated ? p.gate : p.addend).at<T>(row);
+  const T* side = kPlain                 ? residual
+                  : End == Ending::probe ? p.probe.at<T>()
+                                         : (kGated ? p.gate : p.addend).at<T>(row);
   if (row == 0 && first < p.width) prefetch_element(p.factor.weight, first);
   await_previous_kernel();
   const int64_t rows = kGated ? p.live_rows() : p.rows;
@@ -71,6 +73,7 @@ __global__ void __launch_bounds__(NormPolicy::kMaxThreads)
   // Scale, gate or add, and store.
   const float scale = inverse_rms(squares, p.width, p.factor.eps);
   const bool gates_apply = kGated && !(p.keeps_zero_rows && squares == 0);
+  float probed = 0;
   const auto give = [&](const P& input, const typename P::Values& weight, const P& beside,
                         int64_t column) {
     auto y = input.values();
@@ -88,6 +91,7 @@ __global__ void __launch_bounds__(NormPolicy::kMaxThreads)
 #pragma unroll
       for (int j = 0; j < P::kLength; ++j) y[j] *= sum_scale;
     }
+    if constexpr (End == Ending::probe) probed = dot(P::round(y).values(), beside.values(), probed);
     P::round(y).store(out + column);
   };
 #pragma unroll
@@ -102,12 +106,18 @@ __global__ void __launch_bounds__(NormPolicy::kMaxThreads)
     give(P::load((residual != nullptr ? residual : x) + column),
          P::load_either(p.factor.weight, column), kPlain ? P{} : P::load(side + column), column);
   }
+  if constexpr (End == Ending::probe) {
+    block_barrier();
+    probed = thread_sum(probed, lanes, shared_memory<float>());
+    if (first == 0 && row < rows) *p.probed.at<T>(row) = from_float<T>(probed);
+  }
 }
 
 template <class P, bool Short>
 auto* kernel_for(const NormProblem& problem) {
   if (problem.gate) return normalise_rows<P, Short, Ending::gate>;
   if (problem.addend) return normalise_rows<P, Short, Ending::addend>;
+  if (problem.probe) return normalise_rows<P, Short, Ending::probe>;
   return normalise_rows<P, Short, Ending::none>;
 }
 
