@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "hotops/activation.h"
+#include "hotops/norm.h"
 
 namespace hotops {
 
@@ -23,6 +24,13 @@ struct RoutingRule {
   float scale = 1;          // of the weights, once they are renormalised
   Tensor expert_scales;     // [E]; the same, for each expert
   float logit_scale = 1;    // positive; multiplies the logits of a softmax
+};
+
+// What gives the logits, where the op is to compute them. The norm is the experts' too.
+struct RouterWeights {
+  Tensor weight;  // [E, H]
+  Norm norm;
+  Tensor shared_weight;  // [1, H]; optional, and gives the shared expert's logits
 };
 
 // A stable sort by local expert of the choices i = token * K + k. All int32.
@@ -86,5 +94,11 @@ void fused_experts(Context& context, const Tensor& out, const Tensor& x, const R
 void fused_moe(Context& context, const Tensor& out, const Tensor& x, const Tensor& router_logits,
                const Experts& experts, int64_t topk, bool renormalize = true,
                const Tensor& residual = {}, const RoutingRule& rule = {});
+
+// The same after the norm and the router's product, which a lone token's kernels may take along.
+void fused_moe_with_router(Context& context, const Tensor& out, const Tensor& x,
+                           const RouterWeights& router, const Experts& experts, int64_t topk,
+                           bool renormalize = true, const Tensor& residual = {},
+                           const RoutingRule& rule = {});
 
 }  // namespace hotops

@@ -12,6 +12,7 @@ from hotops._ops.linear import fused_linear, linear
 from hotops._ops.lora import lora
 from hotops._ops.moe import (
     ClampedSwiGLU,
+    RouterWeights,
     RoutingRule,
     SharedExpert,
     fused_experts,
@@ -32,6 +33,7 @@ __all__ = [
     "ClampedSwiGLU",
     "PackedWeight",
     "PatchReport",
+    "RouterWeights",
     "RoutingRule",
     "SharedExpert",
     "causal_conv1d",

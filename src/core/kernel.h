@@ -48,15 +48,23 @@ class Kernel : public KernelSlots {
 
   // Returns the policy that it chose.
   LaunchPolicy run_on_gpu(Call& call, const Problem& problem) const {
+    const LaunchPolicy policy = select(call, problem);
+    run_with(call, problem, policy);
+    return policy;
+  }
+
+  // The same in two steps, for an op whose other kernels depend on this one's policy.
+  LaunchPolicy select(const Call& call, const Problem& problem) const {
     const std::vector<LaunchPolicy> policies = fitting(call, problem);
     if (policies.empty()) {
       throw DeviceError(text(call.op(), ": no launch of ", name, " (", problem.describe(),
                              ") fits ", call.hardware().name));
     }
-    const LaunchPolicy& policy = select_among(call, name, problem, policies);
+    return select_among(call, name, problem, policies);
+  }
+  void run_with(Call& call, const Problem& problem, const LaunchPolicy& policy) const {
     if (!call.plans_only())
       reinterpret_cast<GpuFunction>(gpu[static_cast<int>(policy.tier)])(call, problem, policy);
-    return policy;
   }
 
   // The policies that the card can launch, best first.

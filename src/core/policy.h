@@ -26,6 +26,7 @@ struct Policy {
   const char* why = "";
   // All such policies of a kernel add up a token's sums in one order, whatever else the batch has.
   bool invariant = false;
+  int leading_blocks = 0;  // the first of the grid, which the others wait for
 };
 
 inline bool has_room_for(const Policy& policy, const Hardware& hardware) {

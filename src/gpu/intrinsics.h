@@ -94,6 +94,33 @@ HOTOPS_DEVICE int32_t load_handed_over(const int32_t* address) {
 #endif
 }
 
+// Two words that the blocks of one kernel pass to each other. Each word arrives whole, and neither
+// orders any other memory.
+struct alignas(16) WordPair {
+  uint64_t first, second;
+};
+HOTOPS_DEVICE void store_coherently(WordPair* to, WordPair words) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("st.relaxed.gpu.global.v2.b64 [%0], {%1, %2};" ::"l"(to), "l"(words.first),
+               "l"(words.second)
+               : "memory");
+#else
+  *to = words;
+#endif
+}
+HOTOPS_DEVICE WordPair load_coherently(const WordPair* from) {
+#if __CUDA_ARCH__ >= 900
+  WordPair words;
+  asm volatile("ld.relaxed.gpu.global.v2.b64 {%0, %1}, [%2];"
+               : "=l"(words.first), "=l"(words.second)
+               : "l"(from)
+               : "memory");
+  return words;
+#else
+  return *from;
+#endif
+}
+
 // Where the card has dependent launch, a kernel starts while the one before it still runs.
 // Every thread calls this before it writes global memory, and before it reads any, but for:
 // - prefetches, and reads that only steer prefetches. Such a value may be stale, so it is checked
@@ -171,6 +198,7 @@ struct Grid {
   int threads;
   int shared_bytes;
   int cluster;
+  int leading_blocks;  // A card starts the first blocks first anyway.
 };
 
 // Returns why the driver refused, or null.

@@ -21,7 +21,8 @@ void launch_clusters(const Call& call, void (*kernel)(Parameters...), int64_t bl
                      const Policy& policy, const std::decay_t<Parameters>&... parameters) {
   call.require(blocks <= INT32_MAX, "the input needs ", blocks, " blocks, over a launch's 2^31");
   if (blocks == 0) return;
-  const Grid grid{static_cast<unsigned>(blocks), policy.threads, policy.shared_bytes, cluster};
+  const Grid grid{static_cast<unsigned>(blocks), policy.threads, policy.shared_bytes, cluster,
+                  policy.leading_blocks};
   if (const char* refusal = start_kernel(call, kernel, grid, parameters...)) {
     throw DeviceError(text(call.op(), ": a launch of ", grid.threads, " threads and ",
                            grid.shared_bytes, " bytes of shared memory failed: ", refusal));

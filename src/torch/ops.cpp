@@ -136,25 +136,25 @@ void fused_experts(Context& context, In out, In x, In weights, In ids, In w13, I
                         residual);
 }
 
-void fused_moe(Context& context, In out, In x, In logits, In w13, In w2, int64_t topk,
+void fused_moe(Context& context, In out, In x, Maybe logits, In w13, In w2, int64_t topk,
                bool renormalize, int64_t start, Maybe gate, Maybe up, Maybe down,
                Maybe shared_logits, Maybe residual, Activation activation,
                std::optional<float> alpha, float limit, Maybe w13_bias, Maybe w2_bias,
                bool interleaved, bool sigmoid, Maybe selection_bias, int64_t groups,
-               int64_t topk_groups, float scale, Maybe expert_scales, float logit_scale) {
-  hotops::fused_moe(
-      context, out, x, logits,
-      {w13,
-       w2,
-       start,
-       {gate, up, down, shared_logits},
-       activation,
-       clamped(alpha, limit),
-       w13_bias,
-       w2_bias,
-       interleaved},
-      topk, renormalize, residual,
-      {scoring(sigmoid), selection_bias, groups, topk_groups, scale, expert_scales, logit_scale});
+               int64_t topk_groups, float scale, Maybe expert_scales, float logit_scale,
+               Maybe router_weight, Maybe norm_weight, Maybe shared_weight, float eps,
+               float offset) {
+  const Experts experts{w13,        w2,
+                        start,      {gate, up, down, shared_logits},
+                        activation, clamped(alpha, limit),
+                        w13_bias,   w2_bias,
+                        interleaved};
+  const RoutingRule rule{scoring(sigmoid), selection_bias, groups, topk_groups, scale,
+                         expert_scales,    logit_scale};
+  if (logits || !(router_weight || norm_weight))
+    return hotops::fused_moe(context, out, x, logits, experts, topk, renormalize, residual, rule);
+  const RouterWeights router{router_weight, {norm_weight, eps, offset}, shared_weight};
+  fused_moe_with_router(context, out, x, router, experts, topk, renormalize, residual, rule);
 }
 
 void causal_conv1d(Context& context, In out, In x, In weight, In state, In slots, In cu_seqlens,
@@ -297,13 +297,14 @@ constexpr Op kOps[] = {
      "limit=0.0, Tensor? w13_bias=None, Tensor? w2_bias=None, bool interleaved=False, int[] "
      "formats=[]"},
     {"fused_moe", boxed<fused_moe, kWithFormats>,
-     "Tensor(a!) out, Tensor x, Tensor router_logits, Tensor w13, Tensor w2, int topk, "
+     "Tensor(a!) out, Tensor x, Tensor? router_logits, Tensor w13, Tensor w2, int topk, "
      "bool renormalize, int expert_start, Tensor? shared_gate, Tensor? shared_up, "
      "Tensor? shared_down, Tensor? shared_logits, Tensor? residual, int activation=1, float? "
      "alpha=None, float limit=0.0, Tensor? w13_bias=None, Tensor? w2_bias=None, bool "
      "interleaved=False, bool sigmoid=False, Tensor? selection_bias=None, int groups=1, int "
      "topk_groups=1, float scale=1.0, Tensor? expert_scales=None, float logit_scale=1.0, "
-     "int[] formats=[]"},
+     "Tensor? router_weight=None, Tensor? norm_weight=None, Tensor? shared_weight=None, "
+     "float eps=0.0, float weight_offset=0.0, int[] formats=[]"},
     {"causal_conv1d", boxed<causal_conv1d>,
      "Tensor(a!) out, Tensor x, Tensor weight, Tensor(b!) state, Tensor slots, Tensor cu_seqlens, "
      "Tensor? bias, int activation, Tensor? has_state, int pad_slot, "

@@ -312,7 +312,9 @@ const char* run_grid(const Hardware& card, const Grid& grid, const std::function
 
   std::vector<unsigned> clusters(grid.blocks / grid.cluster);
   std::iota(clusters.begin(), clusters.end(), 0);
-  std::shuffle(clusters.begin(), clusters.end(), order);
+  const auto followers = clusters.begin() + grid.leading_blocks / grid.cluster;
+  std::shuffle(clusters.begin(), followers, order);
+  std::shuffle(followers, clusters.end(), order);
   {
     const FaultCatcher catcher(on_fault);
     for (size_t i = 0; i < clusters.size() && fault.empty(); ++i) {
@@ -411,6 +413,14 @@ void check_prefetch(const void* address, int bytes) {
   if (tier == GpuTier::sm90 && (reinterpret_cast<uintptr_t>(address) | bytes) % kPackBytes != 0) {
     fail(CALLER, "made a misaligned prefetch");
   }
+}
+
+// Nothing else runs while a thread polls.
+void check_poll(const void* address) {
+  static const void* last;
+  static int repeats;
+  repeats = std::exchange(last, address) == address ? repeats + 1 : 0;
+  if (repeats == 1 << 20) fail(CALLER, "waits for a block that is not among the leading ones");
 }
 
 void check_shared_pack(const void* address) {

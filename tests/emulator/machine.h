@@ -33,6 +33,7 @@ struct Grid {
   int threads;
   int shared_bytes;
   int cluster;
+  int leading_blocks;
 };
 
 void seed_order(unsigned seed);
@@ -59,6 +60,7 @@ void commit_copies();
 void await_copies(int pending);
 
 void check_prefetch(const void* address, int bytes);
+void check_poll(const void* address);
 void check_shared_pack(const void* address);
 
 bool offer_slot(const char* mutant, KernelSlots& kernel, GpuTier tier,

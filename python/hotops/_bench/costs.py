@@ -7,6 +7,7 @@ from torch import Tensor
 from hotops._measuring.interception import RESULTS, Arguments, intercepted
 from hotops._measuring.timing import Call
 from hotops._packed import PackedWeight
+from hotops.reference import linear, rms_norm
 
 _IN_PLACE = {
     "fused_add_rms_norm": ("x", "residual"),
@@ -114,10 +115,15 @@ def _attention(arguments: Arguments) -> Cost:
 
 
 def _moe(arguments: Arguments) -> Cost:
-    ids = arguments["router_logits"].topk(arguments["topk"]).indices.flatten().tolist()
+    if (logits := arguments["router_logits"]) is None:
+        weight, eps, offset = (arguments[name] for name in ("norm_weight", "eps", "weight_offset"))
+        normed = rms_norm(arguments["x"], weight, eps, weight_offset=offset)
+        logits = linear(normed, arguments["router_weight"])
+    ids = logits.topk(arguments["topk"]).indices.flatten().tolist()
     experts = len(set(ids))
     routed = [arguments["w13"], arguments["w2"]]
-    shared = [arguments[f"shared_{role}"] for role in ("gate", "up", "down")]
+    shared = [arguments[f"shared_{role}"] for role in ("gate", "up", "down", "weight")]
+    shared.append(arguments["router_weight"])
     return _products(
         *((len(ids), weight) for weight in routed),
         *((len(arguments["x"]), weight) for weight in shared if weight is not None),

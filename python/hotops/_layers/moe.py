@@ -8,7 +8,8 @@ from torch import Tensor
 from hotops._layers.dense import MLP, AnyNorm, Norm, Projection, Reduction, added
 from hotops._layers.foreign import ForeignBlock
 from hotops._ops.linear import linear
-from hotops._ops.moe import ClampedSwiGLU, RoutingRule, SharedExpert, fused_moe
+from hotops._ops.moe import ClampedSwiGLU, RouterWeights, RoutingRule, SharedExpert, fused_moe
+from hotops._packed import PackedWeight
 
 
 class Experts(NamedTuple):
@@ -29,7 +30,7 @@ class Experts(NamedTuple):
     def __call__(
         self,
         x: Tensor,
-        logits: Tensor,
+        logits: Tensor | RouterWeights,
         shared_expert: SharedExpert | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
@@ -69,12 +70,23 @@ class MixtureOfExperts(NamedTuple):
         return self.experts.w2
 
     def __call__(self, hidden: Tensor) -> Tensor:
+        # Only a lone token gains. Otherwise the router is tuned and profiled as a product.
+        if len(hidden) == 1 and (router := self._plain_router(hidden.dtype)):
+            return self.experts(hidden, router, self.shared_expert, hidden)
         normed, logits = self._normed_and_logits(hidden)
         shared_expert = self.shared_expert
         if shared_expert is not None and len(self.router.weights) > 1:
             shared_expert = shared_expert._replace(logits=logits[:, -1])
             logits = logits[:, :-1]
         return self.experts(normed, logits, shared_expert, hidden)
+
+    def _plain_router(self, dtype: torch.dtype) -> RouterWeights | None:
+        weights, norm = self.router.weights, self.norm
+        are_plain = all(x.dtype == dtype and not isinstance(x, PackedWeight) for x in weights)
+        if not are_plain or self.router.biases or not isinstance(norm, Norm):
+            return None
+        shared_weight = weights[1] if len(weights) > 1 else None
+        return RouterWeights(weights[0], norm.weight, shared_weight, norm.eps, norm.offset)
 
     def _normed_and_logits(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         # Sigmoid routers are defined in float32, as their scores differ by very little.

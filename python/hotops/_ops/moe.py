@@ -39,11 +39,24 @@ class RoutingRule(NamedTuple):
     logit_scale: float = 1.0  # positive; multiplies the logits of a softmax
 
 
+class RouterWeights(NamedTuple):
+    """Takes the place of the logits. The experts then take the normalised `x` too."""
+
+    weight: Tensor  # `[E, H]`
+    norm_weight: Tensor
+    shared_weight: Tensor | None = None  # `[1, H]`; gives the shared expert's logits
+    eps: float = 1e-6
+    weight_offset: float = 0.0
+
+
 class ClampedSwiGLU(NamedTuple):
     """`g * sigmoid(alpha * g) * (u + 1)`, for a gate g of at most `limit`, and u within ±limit."""
 
     alpha: float = 1.702
     limit: float = 7.0
+
+
+_NO_ROUTER = (None, None, None, 0.0, 0.0)
 
 
 def _rule_arguments(op: str, routing: RoutingRule | None) -> tuple[object, ...]:
@@ -144,7 +157,7 @@ def fused_experts(
 
 def fused_moe(
     x: Tensor,
-    router_logits: Tensor,
+    router_logits: Tensor | RouterWeights,
     w13: Tensor,
     w2: Tensor,
     topk: int,
@@ -165,5 +178,8 @@ def fused_moe(
     shared = (None,) * 4 if shared_expert is None else shared_expert
     epilogue = *_activation_arguments("fused_moe", activation), w13_bias, w2_bias, interleaved
     rest = expert_start, *shared, residual, *epilogue, *_rule_arguments("fused_moe", routing)
-    _fused_moe(out, x, router_logits, w13, w2, topk, renormalize, *rest)
+    if isinstance(router_logits, RouterWeights):
+        _fused_moe(out, x, None, w13, w2, topk, renormalize, *rest, *router_logits)
+    else:
+        _fused_moe(out, x, router_logits, w13, w2, topk, renormalize, *rest, *_NO_ROUTER)
     return out

@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from hotops._ops.moe import ClampedSwiGLU, RoutingRule, SharedExpert
+from hotops._ops.moe import ClampedSwiGLU, RouterWeights, RoutingRule, SharedExpert
 from hotops.reference._activation import gelu_and_mul, silu_and_mul
 from hotops.reference._common import ranked, rounded, wide
 from hotops.reference._linear import fused_linear, linear
+from hotops.reference._norm import rms_norm
 
 
 def topk_softmax(
@@ -132,7 +133,7 @@ def fused_experts(
 
 def fused_moe(
     x: Tensor,
-    router_logits: Tensor,
+    router_logits: Tensor | RouterWeights,
     w13: Tensor,
     w2: Tensor,
     topk: int,
@@ -147,7 +148,16 @@ def fused_moe(
     interleaved: bool = False,
     routing: RoutingRule | None = None,
 ) -> Tensor:
-    weights, ids = topk_softmax(router_logits, topk, renormalize, routing=routing)
+    if isinstance(router := router_logits, RouterWeights):
+        x = rms_norm(x, router.norm_weight, router.eps, weight_offset=router.weight_offset)
+        inputs = wide(x) if routing and routing.scoring == "sigmoid" else x
+        logits = linear(inputs, router.weight)
+        if shared_expert and router.shared_weight is not None:
+            shared_logits = linear(inputs, router.shared_weight)[:, 0]
+            shared_expert = shared_expert._replace(logits=shared_logits)
+    else:
+        logits = router
+    weights, ids = topk_softmax(logits, topk, renormalize, routing=routing)
     return fused_experts(
         x,
         weights,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/moe/few_tokens_policy.h"
+#include "ops/moe/folded_router.h"
 #include "ops/moe/kernels.h"
 #include "ops/moe/packed_policy.h"
 
@@ -53,6 +54,12 @@ struct FewTokenProblem : Shape, FewTokenArguments {
   }
 };
 
+// If its router is folded, token_up reads neither x nor the logits, and writes the latter.
+template <class Shape>
+struct TokenProblem : FewTokenProblem<Shape> {
+  FoldedRouter router;
+};
+
 // With packed weights these take the place of `gate` and `up`, or of `down`.
 template <class Shape>
 struct PackedExpertsProblem : FewTokenProblem<Shape> {
@@ -70,8 +77,8 @@ void run_lone_rows(Call& call, const PackedExpertsProblem<PackedTokenDownShape>&
 extern Kernel<PackedExpertsProblem<PackedExpertsShape>, SlabPolicy> packed_up_kernel;
 extern Kernel<PackedExpertsProblem<PackedExpertsShape>, SlabPolicy> packed_down_kernel;
 extern Kernel<PackedExpertsProblem<PackedTokenDownShape>, SlabPolicy> packed_token_down_kernel;
-extern Kernel<FewTokenProblem<TokenUpShape>, ProductPolicy> token_up_kernel;
-extern Kernel<FewTokenProblem<TokenDownShape>, ProductPolicy> token_down_kernel;
+extern Kernel<TokenProblem<TokenUpShape>, ProductPolicy> token_up_kernel;
+extern Kernel<TokenProblem<TokenDownShape>, ProductPolicy> token_down_kernel;
 extern Kernel<FewTokenProblem<ExpertUpShape>, ProductPolicy> expert_up_kernel;
 extern Kernel<FewTokenProblem<ExpertDownShape>, ProductPolicy> expert_down_kernel;
 

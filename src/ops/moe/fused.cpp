@@ -1,12 +1,15 @@
 // fused_experts and fused_moe: picks a method for the number of tokens, and chains its kernels.
+#include <utility>
+
+#include "core/lookahead.h"
 #include "ops/linear/kernels.h"
 #include "ops/moe/few_tokens.h"
 #include "ops/moe/method.h"
 
 namespace hotops {
 
-Kernel<FewTokenProblem<TokenUpShape>, ProductPolicy> token_up_kernel("token_up");
-Kernel<FewTokenProblem<TokenDownShape>, ProductPolicy> token_down_kernel("token_down");
+Kernel<TokenProblem<TokenUpShape>, ProductPolicy> token_up_kernel("token_up");
+Kernel<TokenProblem<TokenDownShape>, ProductPolicy> token_down_kernel("token_down");
 Kernel<FewTokenProblem<ExpertUpShape>, ProductPolicy> expert_up_kernel("expert_up");
 Kernel<FewTokenProblem<ExpertDownShape>, ProductPolicy> expert_down_kernel("expert_down");
 Kernel<PackedExpertsProblem<PackedExpertsShape>, SlabPolicy> packed_up_kernel("packed_up");
@@ -30,6 +33,23 @@ ExpertEpilogue epilogue_of(const Experts& experts) {
   return {is_plain, experts.interleaved, gating_of(experts), experts.w13_bias, experts.w2_bias};
 }
 
+// What is yet to give a mixture its logits and its x.
+struct RouterProduct {
+  Tensor logits, x;
+  std::vector<Tensor> weights;
+  LinearFusions fusions;
+
+  void run(Call& call) const { run_linear(call, logits, x, weights, {}, fusions); }
+
+  LinearProblem with_fused_norm(const Call& call) const {
+    LinearProblem problem = linear_problem(logits, x, weights, {}, fusions);
+    problem.normed = true;
+    problem.norm = fusions.norm;
+    problem.settled = call.is_settled(weights) && call.is_settled({fusions.norm.weight});
+    return problem;
+  }
+};
+
 struct Mixture {
   const Tensor& out;
   const Tensor& x;
@@ -37,6 +57,7 @@ struct Mixture {
   const Tensor& residual;
   Routing routing;
   TopkProblem router;  // if it has logits, the routing is yet to be computed
+  const RouterProduct* pending = nullptr;
   ExpertEpilogue epilogue = epilogue_of(experts);
 
   int64_t tokens() const { return x.size(0); }
@@ -230,8 +251,16 @@ void run_packed(Call& call, const Mixture& m, const ExpertsShape& shape,
 void run_by_token(Call& call, const Mixture& m, const ExpertsShape& shape) {
   const FewTokenArguments arguments = few_token_arguments(call, m, shape);
   if (m.has_packed_weights()) return run_packed(call, m, shape, arguments, true);
-  token_up_kernel.run(call, {{shape}, arguments});
-  token_down_kernel.run(call, {{shape}, arguments});
+  TokenProblem<TokenUpShape> up{{{shape}, arguments}};
+  ProductPolicy policy = token_up_kernel.select(call, up);
+  if (m.pending != nullptr) {
+    if (const auto folded = fold_router(call, m.pending->with_fused_norm(call), policy))
+      up.router = *folded;
+    else
+      m.pending->run(call);
+  }
+  token_up_kernel.run_with(call, up, policy);
+  token_down_kernel.run(call, {{{shape}, arguments}, up.router});
 }
 
 void run_by_expert(Call& call, const Mixture& m, const ExpertsShape& shape) {
@@ -278,10 +307,32 @@ void run(Call& call, const Mixture& m) {
   shape.shared_apart = m.experts.shared.gate_proj && !shape.shared;
   shape.is_plain = m.epilogue.is_plain;
   const ExpertsMethod method = method_of(call, m, shape);
+  // Before packed experts, folding the router gained nothing on an H200.
+  const bool may_fold = method == ExpertsMethod::by_token && !m.has_packed_weights();
+  if (m.pending != nullptr && !may_fold) m.pending->run(call);
   if (method == ExpertsMethod::by_token) return run_by_token(call, m, shape);
   if (method == ExpertsMethod::by_expert) return run_by_expert(call, m, shape);
   if (m.router.logits) topk_kernel.run(call, m.router);
   run_sorted(call, m);
+}
+
+void route_and_run(Call& call, Mixture m, const Tensor& logits, int64_t topk, bool renormalize,
+                   const RoutingRule& rule) {
+  check_rule(call, rule, logits.size(1), topk);
+  m.routing = {call.scratch(DType::float32, {m.tokens(), topk}),
+               call.scratch(DType::int32, {m.tokens(), topk})};
+  check_ids(call, m.routing.ids);
+  const TopkProblem router = topk_problem(m.routing, logits, renormalize, rule);
+  check(call, m);
+  if (m.x.elements() == 0) return;
+  if (m.pending != nullptr) claim_lookahead(call, m.pending->weights);
+  if (suits_topk_kernel(call, rule)) {
+    m.router = router;
+  } else {
+    if (m.pending != nullptr) std::exchange(m.pending, nullptr)->run(call);
+    run_topk(call, router, rule);
+  }
+  run(call, m);
 }
 
 }  // namespace
@@ -305,16 +356,43 @@ void fused_moe(Context& context, const Tensor& out, const Tensor& x, const Tenso
   call.argument("x", x).floating().shape({kAnySize, kAnySize}).dense();
   call.argument("router_logits", router_logits).shape({x.size(0), kAnySize});
   check_logits(call, "router_logits", router_logits, topk);
-  check_rule(call, rule, router_logits.size(1), topk);
-  const Routing routing{call.scratch(DType::float32, {x.size(0), topk}),
-                        call.scratch(DType::int32, {x.size(0), topk})};
-  check_ids(call, routing.ids);
-  const TopkProblem router = topk_problem(routing, router_logits, renormalize, rule);
-  const bool routes_first = !suits_topk_kernel(call, rule);
-  const Mixture mixture{out, x, experts, residual, routing, routes_first ? TopkProblem{} : router};
-  check(call, mixture);
-  if (routes_first && x.elements() > 0) run_topk(call, router, rule);
-  run(call, mixture);
+  route_and_run(call, {out, x, experts, residual}, router_logits, topk, renormalize, rule);
+}
+
+void fused_moe_with_router(Context& context, const Tensor& out, const Tensor& x,
+                           const RouterWeights& router, const Experts& experts, int64_t topk,
+                           bool renormalize, const Tensor& residual, const RoutingRule& rule) {
+  Call call("fused_moe", context, x.device);
+  call.argument("x", x).floating().shape({kAnySize, kAnySize}).dense();
+  const int64_t tokens = x.size(0), hidden = x.size(1);
+  call.argument("router.weight", router.weight).dtype(x.dtype).shape({kAnySize, hidden}).dense();
+  call.optional("router.shared_weight", router.shared_weight)
+      .dtype(x.dtype)
+      .shape({1, hidden})
+      .dense();
+  call.argument("router.norm_weight", router.norm.weight)
+      .dtype_or_float32(x.dtype)
+      .shape({hidden})
+      .dense();
+  call.require(!router.shared_weight || (experts.shared.gate_proj && !experts.shared.logits),
+               "router.shared_weight needs a shared_expert without logits");
+  const int64_t count = router.weight.size(0);
+  check_expert_count(call, "router.weight", count);
+  call.require(topk >= 1 && topk <= count, "topk is ", topk, ", needs 1 to ", count);
+
+  // Sigmoid scores differ by very little. Misaligned rows would cost a BLAS its fast kernels.
+  const DType dtype = rule.scoring == Scoring::sigmoid ? DType::float32 : x.dtype;
+  const int64_t columns = count + (router.shared_weight ? 1 : 0);
+  const Tensor logits = call.scratch(dtype, {tokens, round_up(columns, 8)}).slice(1, 0, columns);
+  const Tensor normed = call.scratch(x.dtype, {tokens, hidden});
+  RouterProduct product{logits, x, {router.weight}, {router.norm, normed}};
+  Experts gated = experts;
+  if (router.shared_weight) {
+    product.weights.push_back(router.shared_weight);
+    gated.shared.logits = logits.select(1, count);
+  }
+  route_and_run(call, {out, normed, gated, residual, {}, {}, &product}, logits.slice(1, 0, count),
+                topk, renormalize, rule);
 }
 
 }  // namespace hotops

@@ -169,13 +169,12 @@ class Router {
   float max_ = 0;
 };
 
-// The whole block calls this: the local expert of a token's k-th choice, or -1. A block that
-// `publishes` all choices has held the next kernel, and hands the ids over to it.
-HOTOPS_DEVICE int find_expert(const FewTokenArguments& p, int64_t token, int k, uint32_t* words,
-                              bool publishes = false) {
-  if (!p.routing.logits) return p.expert_of(token, k);
+// The whole block calls this: the id of a token's k-th choice. A block that `publishes` all choices
+// has held the next kernel, and hands the ids over to it.
+HOTOPS_DEVICE uint32_t choose_expert(const TopkProblem& routing, int64_t token, int k,
+                                     uint32_t* words, bool publishes = false) {
   if (group_index() == 0) {
-    Router router(p.routing, token, words);
+    Router router(routing, token, words);
     router.choose(k + 1);
     if (publishes) {
       router.publish();
@@ -184,7 +183,14 @@ HOTOPS_DEVICE int find_expert(const FewTokenArguments& p, int64_t token, int k, 
   }
   block_barrier();
   if (publishes) let_next_kernel_start();
-  return p.expert_of.local(words[p.routing.experts + 2 * k]);
+  return words[routing.experts + 2 * k];
+}
+
+// The same as a local expert, or -1, even where the routing is given.
+HOTOPS_DEVICE int find_expert(const FewTokenArguments& p, int64_t token, int k, uint32_t* words,
+                              bool publishes = false) {
+  if (!p.routing.logits) return p.expert_of(token, k);
+  return p.expert_of.local(choose_expert(p.routing, token, k, words, publishes));
 }
 
 // A kernel that repeats the routing has a block for each token that only writes it down, so that

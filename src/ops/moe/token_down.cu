@@ -1,12 +1,12 @@
 // A few columns of one token's result a block: the products with all its experts' w2, their
 // weighted sum and the residual. The experts' rows, laid end to end, are shared among the groups.
 #include "gpu/pack.h"
-#include "ops/moe/router.h"
+#include "ops/moe/router_letters.h"
 
 namespace hotops::gpu {
 namespace {
 
-using Problem = FewTokenProblem<TokenDownShape>;
+using Problem = TokenProblem<TokenDownShape>;
 constexpr int kRows = kTokenDownRows;
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
 constexpr int kLargeBlock = ProductPolicy::kMaxThreads;  // A T4's SM has only 1,024.
@@ -88,6 +88,7 @@ __global__ void __launch_bounds__(Large ? kLargeBlock : ProductPolicy::kMaxThrea
     if (lane_index() == r) partial[group_index() * kRows + r] = sum;
   }
   block_barrier();
+  wipe_letters(p.router);
   if (!stores) return;
   float total = Biased ? p.weighted_bias<T>(token, first_row + thread_index()) : 0;
   for (int group = 0; group <= group_count(); ++group)

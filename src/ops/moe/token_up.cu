@@ -2,25 +2,36 @@
 //
 // Each block repeats the routing as far as its own choice, which is quicker than a kernel for it.
 // The shared expert needs none, so its blocks come first and keep the memory busy meanwhile.
+// Before even those come the blocks of a folded router.
 #include "gpu/lookahead.h"
 #include "ops/linear/pair_slice.h"
 #include "ops/moe/few_tokens.h"
-#include "ops/moe/router.h"
+#include "ops/moe/router_letters.h"
 
 namespace hotops::gpu {
 namespace {
 
-using Problem = FewTokenProblem<TokenUpShape>;
+using Problem = TokenProblem<TokenUpShape>;
 
-template <class P, bool Plain>
+template <class P, bool Plain, bool Folded>
 __global__ void __launch_bounds__(ProductPolicy::kMaxThreads, 2)
     token_up(Problem p, int group_pairs, unsigned tiles, int prefetched_rows, Lookahead ahead) {
   using T = typename P::Element;
   const int depth = static_cast<int>(p.hidden);
   auto* words = shared_memory<uint32_t>();
   prefetch_ahead(ahead);
-  if (blockIdx.x < publishing_blocks(p.routing)) return publish_routing(p, words);
-  const unsigned block = blockIdx.x - publishing_blocks(p.routing);
+  if constexpr (Folded) {
+    if (blockIdx.x < p.router.blocks) return post_logits<T>(p.router);
+    if (blockIdx.x == p.router.blocks) {
+      await_previous_kernel_and_hold_next();
+      choose_expert(receive_logits<T>(p.router, p.routing), 0, p.topk - 1, words,
+                    /*publishes=*/true);
+      return;
+    }
+  } else if (blockIdx.x < publishing_blocks(p.routing)) {
+    return publish_routing(p, words);
+  }
+  const unsigned block = blockIdx.x - p.router.blocks - publishing_blocks(p.routing);
   const int tile = static_cast<int>(block % tiles);
   const int64_t token = block / tiles / p.slots();
   const int k = static_cast<int>(block / tiles % p.slots()) - (p.shared ? 1 : 0);
@@ -31,9 +42,19 @@ __global__ void __launch_bounds__(ProductPolicy::kMaxThreads, 2)
   }
   await_previous_kernel();
 
-  const int expert = k < 0 ? p.experts : find_expert(p, token, k, words);
-  if (expert < 0) return;
+  int expert = p.experts;
   const T* x = p.x.at<T>(token);
+  if constexpr (Folded) {
+    x = stage_input<T>(p.router);
+    if (k >= 0)
+      expert =
+          p.expert_of.local(choose_expert(receive_logits<T>(p.router, p.routing), 0, k, words));
+    else
+      block_barrier();
+  } else if (k >= 0) {
+    expert = find_expert(p, token, k, words);
+  }
+  if (expert < 0) return;
   T* hidden = p.hidden_rows.at<T>(p.row_of(token, k));
   for (; pair < end; ++pair) {
     const T* gate = p.gate.row<T>(expert, pair);
@@ -65,10 +86,15 @@ void run(Call& call, const Problem& problem, const ProductPolicy& policy) {
   const int prefetched_rows = policy.pack > 1 ? static_cast<int>(lesser(rows, problem.hidden)) : 0;
   with_pack(problem.dtype, policy.pack, [&](auto pack) {
     using P = decltype(pack);
-    auto* kernel = problem.epilogue.is_plain ? token_up<P, true> : token_up<P, false>;
-    launch_looking_ahead(call, kernel, publishing_blocks(problem.routing) + experts * tiles, policy,
-                         problem, policy.group_pairs, static_cast<unsigned>(tiles),
-                         prefetched_rows);
+    const bool is_plain = problem.epilogue.is_plain;
+    auto* kernel = is_plain ? token_up<P, true, false> : token_up<P, false, false>;
+    if constexpr (P::kLength == 8) {
+      if (problem.router.blocks > 0)
+        kernel = is_plain ? token_up<P, true, true> : token_up<P, false, true>;
+    }
+    const int64_t routing_blocks = problem.router.blocks + publishing_blocks(problem.routing);
+    launch_looking_ahead(call, kernel, routing_blocks + experts * tiles, policy, problem,
+                         policy.group_pairs, static_cast<unsigned>(tiles), prefetched_rows);
   });
 }
 

@@ -115,6 +115,15 @@ inline void await_previous_kernel_and_hold_next() { await_previous_kernel(); }
 inline void hand_over() {}
 inline int32_t load_handed_over(const int32_t* address) { return *address; }
 
+struct alignas(16) WordPair {
+  uint64_t first, second;
+};
+inline void store_coherently(WordPair* to, WordPair words) { *to = words; }
+inline WordPair load_coherently(const WordPair* from) {
+  emulator::check_poll(from);
+  return *from;
+}
+
 inline void prefetch(const void* address, int bytes) { emulator::check_prefetch(address, bytes); }
 inline void prefetch_line(const void* /*address*/) {}
 
