@@ -12,11 +12,11 @@ from contextlib import suppress
 import pytest
 import torch
 
-from hotops import _interrupts, _tape
+from hotops import _graph, _interrupts, _tape
 from hotops._transformers import graphs, workspaces
 from tiny_models import assert_close, build, patched, prompts
 
-RECORDING_CODE = {module.__file__ for module in (_interrupts, _tape, graphs)}
+RECORDING_CODE = {module.__file__ for module in (_graph, _interrupts, _tape, graphs)}
 
 # Python reports an interrupt that strikes in a finaliser, and goes on.
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
