@@ -1,5 +1,6 @@
 """Times ops beside their peers and their limits."""
 
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -16,6 +17,8 @@ from hotops._measuring.timing import Call, attempt, time_calls
 
 # A peer of many small kernels would take seconds to capture over all the inputs of a tiny case.
 _MAX_PEER_INPUTS = 200
+# A heavy load lowers a GPU's clock for a while, which would slow whoever is timed next.
+_REST_SECONDS = 0.25
 
 
 def bench_case(
@@ -41,9 +44,12 @@ def bench_case(
     elif case.rotates:
         row["limit_us"] = ceilings.limit_us(cost)
 
+    rest = _REST_SECONDS if device.type == "cuda" and case.phase == "prefill" else 0
+    time.sleep(rest)
     row |= attempt(partial(_time_ours, calls, device))
     for name in peer_names:
         if adapter := peers.adapter(name, case.peers_op):
+            time.sleep(rest)
             row["peers"][name] = attempt(partial(_time_peer, adapter, inputs, device))
     return row
 
