@@ -99,10 +99,12 @@ __global__ void __launch_bounds__(Layout::threads(Layout::most_warpgroups(Width,
   if (loader == 0 && elect_one()) {
     prefetch_map(a.x);
     for (const Half& half : tile.halves) prefetch_map(a.weights[half.part]);
+    // For a norm, each thread reads a stage itself, and so frees it itself.
+    const int readers = warpgroups * (kTurned && a.p.normed ? kWarpgroupThreads : kWarpgroupWarps);
 #pragma unroll 1
     for (int stage = 0; stage < policy.stages; ++stage) {
       s.full[stage].init(1);
-      s.empty[stage].init(warpgroups * kWarpgroupWarps);
+      s.empty[stage].init(readers);
     }
     for (int i = 0; kTurned && i < 2; ++i) s.turns[i].init(kWarpgroupWarps);
     publish_barriers();

@@ -133,8 +133,7 @@ class TurnedWeights : public PlainWeights<T> {
       if (step + 1 < tile_.steps) weigh(first, squares, warp, ring, 0);
       await_products<0>();
       pin(sums);
-      warp_barrier();  // Every lane has read the stage.
-      if (lane_index() == 0) s_.empty[stage].arrive();
+      s_.empty[stage].arrive();
     }
     lane_sum_each(squares, 4);
 #pragma unroll
