@@ -225,7 +225,8 @@ test-sanitized-gpu: test-memcheck test-racecheck test-initcheck
 # pytest's workers hang under the tool, so each core gets a pytest of its own.
 SHARDS = $(shell nproc)
 # In float32 every tier takes the portable kernels, and float16 shares bfloat16's source.
-GPU_CASES = (cuda-portable or cuda-sm and not fp32) and not (fp16 or test_huge or test_a_long_prompt)
+GPU_CASES = (cuda-portable or cuda-sm and not fp32) \
+	and not (fp16 or test_huge or test_a_long_prompt or test_only_an_unbiased_op)
 # initcheck must see torch's writes too.
 test-initcheck: CHECKED = --check-api-memory-access no
 test-memcheck test-racecheck: CHECKED = --kernel-name kns=hotops

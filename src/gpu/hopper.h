@@ -160,7 +160,8 @@ HOTOPS_DEVICE void prefetch_box(const CUtensorMap& map, Index... corner) {
   cute::SM90_TMA_LOAD::PREFETCH::copy(&map, static_cast<int32_t>(corner)...);
 }
 
-// Dense bytes, in whole packs.
+// Dense bytes, in whole packs. Before they are overwritten, each thread that read them arrives
+// itself: racecheck does not let one lane arrive for its warp.
 HOTOPS_DEVICE void load_bytes(void* to, const void* from, int bytes, Barrier& barrier) {
   cute::SM90_BULK_COPY_G2S::copy(from, barrier.native(), to, bytes);
 }

@@ -219,7 +219,7 @@ class Consumer {
         } else {
           multiply_decoded(stage, order.rows);
         }
-        if (lane_index() < a_.cluster) s_.empty[ring_.stage].arrive_at(lane_index());
+        free_stage();
       }
       s_.stored.wait(parity);
       stage_results(order, s_.row_scales[inbox.slot()]);
@@ -231,6 +231,13 @@ class Consumer {
  private:
   using Stage = typename S::Stage;
   using Fragments = uint32_t[4][4];  // of one slab in a step
+
+  // Each thread has read factors. The other block's multicast lands in the stage too.
+  HOTOPS_DEVICE void free_stage() {
+    Barrier& empty = s_.empty[ring_.stage];
+    empty.arrive();
+    if (a_.cluster > 1 && lane_index() == 0) empty.arrive_at(~blockIdx.x & 1);
+  }
 
   // `body` starts some products, which have ended on return.
   template <class Body>
@@ -375,7 +382,7 @@ __global__ void __launch_bounds__(Layout::kThreads, 1)
     prefetch_map(a.codes[0]);
     for (int stage = 0; stage < S::kStages; ++stage) {
       s.full[stage].init(1 + kWarpgroupThreads);
-      s.empty[stage].init(a.cluster * kConsumers * kWarpgroupWarps);
+      s.empty[stage].init(kConsumers * (kWarpgroupThreads + (a.cluster - 1) * kWarpgroupWarps));
     }
     s.orders.init(Layout::kThreads - kGroupLanes);
     s.staged.init(kConsumers * kWarpgroupThreads);
