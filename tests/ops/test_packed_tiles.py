@@ -8,6 +8,7 @@ import hotops
 from harness import calls, check
 from harness.call import Call
 from harness.quantised import BITS, FORMATS, meaning, with_packed_weights
+from harness.targets import SANITIZED
 from hotops import _control
 
 large = pytest.mark.large
@@ -214,6 +215,7 @@ def test_many_tokens_for_each_expert(target, way):
 
 
 @large
+@pytest.mark.skipif(SANITIZED, reason="the sanitizers run without the BLAS")
 def test_a_large_weight_is_expanded_for_the_blas_in_parts(target):
     call = calls.fused_linear(bfloat16, 600, 8200, [4400], extras=["biases", "residual"])
     call = with_packed_weights(call, AWQ).to("cuda")
