@@ -139,6 +139,13 @@ HOTOPS_DEVICE void await_previous_kernel() {
   let_next_kernel_start();
 }
 
+// A hint to sleep, for anything up to twice as long.
+HOTOPS_DEVICE void pause([[maybe_unused]] int nanoseconds) {
+#if __CUDA_ARCH__ >= 900
+  __nanosleep(nanoseconds);
+#endif
+}
+
 // A hint to bring whole packs into L2. It cannot make a later load stale.
 HOTOPS_DEVICE void prefetch([[maybe_unused]] const void* address, [[maybe_unused]] int bytes) {
 #if __CUDA_ARCH__ >= 900

@@ -6,11 +6,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from emulator import emulated
 from hotops import _control
+from hotops._measuring.probes import Sizes
+from hotops._tuning.planning import calls_of_every_op, plan
 
 SAMPLES = Path(__file__).parent / "samples"
 TABLE = "t4-portable-40sms.tuning"
@@ -98,6 +101,14 @@ def test_a_profile_is_read_as_it_was_meant(figures, data):
     usual = {"dependent_launch": figures["tier"] == "sm90"}
     with stored("card.profile", data.draw(typed(figures))) as path:
         assert _control.profile(str(path)) == figures | usual
+
+
+@given(FIGURES, st.data(), st.sampled_from([1, 4, 64, 1024]))
+def test_any_profile_gives_launches_or_a_refusal(figures, data, tokens):
+    with stored("card.profile", data.draw(typed(figures))) as path:
+        for call in calls_of_every_op(torch.bfloat16, tokens, Sizes()):
+            launches, refusal = plan(call, str(path))
+            assert "no launch of" in refusal if refusal else launches
 
 
 @many

@@ -57,6 +57,14 @@ def test_dependent_launch_follows_the_tier_unless_a_file_says(tmp_path, tier, ex
     assert _control.profile(edited(tmp_path, "portable", tier))["dependent_launch"] is expected
 
 
+def test_a_profile_may_leave_the_bandwidth_unknown(tmp_path, run):
+    path = tmp_path / "card.profile"
+    figures = {"hotops_profile": 1} | _control.profile("h200") | {"bandwidth_gbps": 0}
+    del figures["dependent_launch"]
+    path.write_text("".join(f"{key}: {value}\n" for key, value in figures.items()))
+    assert run("policy", "--hardware", str(path), "--tokens", "1", "--tokens", "64")[0] == 0
+
+
 def test_each_profile_says_where_its_figures_come_from():
     sources = _control.profile_sources()
     assert list(sources) == PROFILES

@@ -88,11 +88,35 @@ def test_each_op_waits_for_the_one_before():
         assert same(replayed, expected).all()
 
 
+def test_a_chain_of_small_products_gives_the_same_bits_from_a_graph():
+    """These are the products of Qwen3-0.6B's layers, whose loads overlap and pause."""
+    shapes = [(4096, 1024), (1024, 2048), (6144, 1024), (1024, 3072)]
+    qkv, output, up, down = (calls.projection(bfloat16, *shape).cuda() for shape in shapes)
+    start, norm = calls.normal(bfloat16, 1, 1024).cuda(), calls.normal(bfloat16, 1024).cuda()
+
+    def chain(between):
+        x = start.clone()
+        for _ in range(8):
+            heads = between(hotops.fused_linear(x, [qkv], norm_weight=norm))
+            between(hotops.fused_linear(heads[:, :2048], [output], residual=x, out=x))
+            hidden = between(hotops.fused_linear(x, [up], norm_weight=norm, activation="silu"))
+            between(hotops.fused_linear(hidden, [down], residual=x, out=x))
+        return x
+
+    expected = chain(lambda x: (torch.cuda.synchronize(), x)[1])
+    assert expected.isfinite().all()
+    graph, replayed = capture(lambda: chain(lambda x: x))
+    for _ in range(200):
+        graph.replay()
+        assert torch.equal(replayed, expected)
+
+
 BRIEF_CALLS = {
     "nothing": lambda: None,
     "rope": lambda: example("rope_and_cache", tokens=1),
     "delta step": lambda: calls.fused_delta_net(bfloat16, [1], sizes=(128, 128), cu_seqlens=None),
     "merge": lambda: calls.attention(bfloat16, [1024], heads=(16, 2), head_size=256),
+    "small product": lambda: calls.fused_linear(bfloat16, 1, 1024, [64]),
 }
 
 
@@ -119,11 +143,32 @@ def test_a_weight_is_not_read_while_an_earlier_kernel_may_write_it(rows, between
         assert torch.equal(replayed, expected)
 
 
-@pytest.mark.parametrize("sequences", [1, 4])
-def test_a_weight_is_not_read_while_attention_may_write_it(sequences):
-    """The merge of wide heads lets the next kernel start while both of their kernels still run."""
-    call = calls.attention(bfloat16, [8192] * sequences, heads=(16, 2), head_size=256).to("cuda")
-    x = calls.normal(bfloat16, 1, 256).cuda()
+@pytest.mark.parametrize("between", [0, 1, 3])
+def test_a_weight_is_not_read_while_small_products_may_write_it(between):
+    """Each lets the next start at once, so several run together."""
+    x, first = calls.normal(bfloat16, 1, 256).cuda(), calls.projection(bfloat16, 16384, 256).cuda()
+    weight = x.new_zeros(64, 256)
+
+    def run():
+        hotops.linear(x, first, out=weight.view(1, -1))
+        others = [hotops.linear(x, first[:64]) for _ in range(between)]
+        return torch.cat([hotops.linear(x, weight), *others])
+
+    expected = run()
+    assert expected.all()
+    graph, replayed = capture(run)
+    for _ in range(50):
+        weight.zero_()
+        graph.replay()
+        assert torch.equal(replayed, expected)
+
+
+@pytest.mark.parametrize(("sequences", "head_size"), [(1, 256), (4, 256), (1, 128)])
+def test_a_weight_is_not_read_while_attention_may_write_it(sequences, head_size):
+    """A lone sequence's merge lets the next kernel start while both of its kernels still run."""
+    call = calls.attention(bfloat16, [8192] * sequences, heads=(16, 2), head_size=head_size)
+    call = call.to("cuda")
+    x = calls.normal(bfloat16, 1, head_size).cuda()
     weight = torch.zeros_like(call["query"])
 
     def run():

@@ -63,6 +63,7 @@ def test_fusions_at_awkward_widths(target, fusion, inner, rows):
     [
         (1, 8, 3),
         (1, 2056, 33),
+        (1, 5120, 17),
         (3, 2048, 33),
         (4, 64, 255),
         (8, 2048, 255),

@@ -97,15 +97,14 @@ AttentionPolicy latent_decode(int64_t rows) {
 std::vector<AttentionPolicy> decodes(const Hardware& hardware, const DecodeShape& shape) {
   const int columns = padded_head_size(shape.head_size);
   const int key_bytes = columns * (shape.fp8_cache ? 2 : 4);  // with its value
-  // Such a block has an SM to itself, so the next product's blocks find equal room on all of them.
-  // Beside narrower heads they crowd onto the idle SMs, which cost Llama-3.1-8B 10% on an H200.
-  const bool is_wide_and_alone = columns == 256 && shape.sequences == 1 && !shape.fp8_cache;
+  const bool is_alone = shape.sequences == 1 && !shape.fp8_cache && hardware.dependent_launch;
   std::vector<AttentionPolicy> policies;
   const auto add = [&](int row_tiles, int key_groups, int stages) {
     AttentionPolicy policy =
         on_tensor_cores(row_tiles * key_groups * kGroupLanes, row_tiles, key_groups, stages);
     policy.registers = columns == 256 ? 255 : 128;
-    policy.starts_next_early = is_wide_and_alone;
+    // Where small blocks pair up on some SMs, the next product's crowd onto the others.
+    policy.starts_next_early = is_alone && (columns == 256 || key_groups == 8);
     policy.shared_bytes =
         greater(policy.rows * columns * 2 + stages * policy.piece_keys * key_bytes,
                 key_groups * policy.rows * (columns + 6) * 4);
@@ -130,7 +129,8 @@ std::vector<AttentionPolicy> decodes(const Hardware& hardware, const DecodeShape
     std::swap(usual[0], usual[1]);
   // An SM that never falls idle keeps its split between shared memory and L1, and the products of a
   // few rows need L1 for their loads. With two stages, Qwen3.6's step at 4K gained 4% on an H200.
-  if (is_wide_and_alone && hardware.dependent_launch) std::swap(usual[0], usual[2]);
+  if (is_alone && columns == 256) std::swap(usual[0], usual[2]);
+  if (is_alone && columns < 256) usual.insert(usual.begin(), {8, 2});
   for (const auto& [key_groups, stages] : usual) add(1, key_groups, stages);
   return policies;
 }

@@ -55,15 +55,14 @@ HOTOPS_DEVICE Pack<T> normalised_columns(const LinearProblem& p, Pack<T> x, Pack
                                          float* exchange) {
   const Floats<1> squares{{dot(x.values(), x.values())}};
   const float scale = inverse_rms(block_sums(squares, exchange), p.depth, p.norm.eps);
-  if (thread_index() * Pack<T>::kLength >= p.depth) return {};
   return Pack<T>::round(normalised(x.values(), scale, weight.values(), p.norm.offset));
 }
 
 // Calls store(pair, first, second) for each of the tile's pairs of sums. `exchange` has
-// 2 * Pairs + 1 floats for each group.
+// 2 * Pairs + 1 floats for each group. It pauses between the loads of every two pairs.
 template <class T, int Pairs, class Store>
 HOTOPS_DEVICE void multiply_by_columns(const LinearProblem& p, int token, int tile, float* exchange,
-                                       Store store) {
+                                       Store store, int pause_ns = 0) {
   using P = Pack<T>;
   constexpr int kRows = 2 * Pairs;
   const int column = thread_index() * P::kLength;
@@ -76,6 +75,7 @@ HOTOPS_DEVICE void multiply_by_columns(const LinearProblem& p, int token, int ti
   P weights[kRows];
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
+    if (r > 0 && r % 4 == 0 && pause_ns > 0) pause(pause_ns);
     const T* from = shuffle_address(row, r) + column;
     if (inside) weights[r] = P::stream(from);
   }

@@ -49,6 +49,7 @@ struct LinearProblem : LinearShape {
   NormFactor norm;                           // if `normed`; the normalised x is rounded
   View<1> norm_out;                          // optional, and only if `normed`
   bool settled = false;                      // all weights may be read before the wait
+  bool ends_op = false;                      // as in LinearUse
 
   int64_t rows_of_part(int i) const {
     return (i + 1 < parts ? weights.parts[i + 1].first_row : weight_rows) -
@@ -69,9 +70,15 @@ void run_turned(Call& call, const LinearProblem& problem, const ProductPolicy& p
 LinearProblem linear_problem(const Tensor& out, const Tensor& x, const std::vector<Tensor>& weights,
                              const std::vector<Tensor>& biases, const LinearFusions& fusions);
 
+// What a product is to the op that runs it.
+struct LinearUse {
+  bool unsplit = false;  // as in LinearShape
+  bool ends_op = false;  // so no kernel counts on this one's wait, and the next may start early
+};
+
 // fused_linear for matrices that are checked already.
 void run_linear(Call& call, const Tensor& out, const Tensor& x, const std::vector<Tensor>& weights,
                 const std::vector<Tensor>& biases = {}, const LinearFusions& fusions = {},
-                bool unsplit = false);
+                LinearUse use = {});
 
 }  // namespace hotops

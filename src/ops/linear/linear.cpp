@@ -210,7 +210,8 @@ void run_on_matrices(Call& call, const Tensor& out, const Tensor& x,
   if (Rows(out).axes * Rows(x).axes * Rows(residual).axes * Rows(norm_out).axes == 1) {
     fusions.residual = as_matrix(residual);
     fusions.norm_out = as_matrix(norm_out);
-    return run_linear(call, as_matrix(out), as_matrix(x), weights, biases, fusions);
+    return run_linear(call, as_matrix(out), as_matrix(x), weights, biases, fusions,
+                      {/*unsplit=*/false, /*ends_op=*/true});
   }
   const int axis = static_cast<int>(
       std::min_element(x.sizes.begin(), x.sizes.begin() + x.rank - 1) - x.sizes.begin());
@@ -292,7 +293,7 @@ LinearProblem linear_problem(const Tensor& out, const Tensor& x, const std::vect
 }
 
 void run_linear(Call& call, const Tensor& out, const Tensor& x, const std::vector<Tensor>& weights,
-                const std::vector<Tensor>& biases, const LinearFusions& fusions, bool unsplit) {
+                const std::vector<Tensor>& biases, const LinearFusions& fusions, LinearUse use) {
   const bool normed = fusions.norm.weight && x.elements() > 0;
   if (std::any_of(weights.begin(), weights.end(), is_packed)) {
     if (out.elements() > 0) return run_with_packed(call, out, x, weights, biases, fusions);
@@ -304,7 +305,8 @@ void run_linear(Call& call, const Tensor& out, const Tensor& x, const std::vecto
     return run_with_probe(call, out, x, weights, fusions);
 
   LinearProblem problem = linear_problem(out, x, weights, biases, fusions);
-  problem.unsplit = unsplit;
+  problem.unsplit = use.unsplit;
+  problem.ends_op = use.ends_op;
   const LinearMethod method = out.elements() > 0
                                   ? method_of(call, problem, normed, out.dtype != x.dtype)
                                   : LinearMethod::kernel;

@@ -69,20 +69,29 @@ void add_scalar(std::vector<ProductPolicy>& policies, const Hardware& hardware,
   }
 }
 
-ProductPolicy by_columns(const LinearShape& shape) {
-  // More pairs take longer, but leave fewer registers to anything but weights. On an H200 they
-  // gained 0.9 us on 12 MiB, and lost 0.2 on 8.
-  const int pairs = shape.weight_bytes() > 10 << 20 ? 4 : 2;
-  ProductPolicy policy;
-  policy.pack = 8;
-  policy.threads = static_cast<int>(round_up(shape.depth / policy.pack, 64));
-  policy.registers = 64;
-  policy.tokens = 1;
-  policy.shared_bytes = policy.threads / kGroupLanes * (2 * pairs + 1) * 4;
-  policy.why = "a small matrix waits in registers for x";
-  policy.by_columns = true;
-  policy.group_pairs = pairs;
-  return policy;
+std::vector<ProductPolicy> by_columns(const Hardware& hardware, const LinearShape& shape) {
+  std::vector<ProductPolicy> policies;
+  const auto threads = static_cast<int>(round_up(shape.depth / 8, 64));
+  // More pairs take longer, but leave fewer registers to anything but weights, so that several
+  // products wait side by side. On an H200, blocks of over 96 KiB took too long to load.
+  const int best = shape.weight_bytes() < 4 << 20 ? 2 : threads <= 384 ? 8 : 4;
+  const int64_t reading_ns = nanoseconds_to_read(hardware, shape.weight_bytes());
+  for (const int pairs : {2, 4, 8}) {
+    if (threads > ProductPolicy::max_column_threads(pairs)) continue;
+    ProductPolicy policy;
+    policy.pack = 8;
+    policy.threads = threads;
+    policy.registers = pairs == 8 ? 96 : 64;
+    policy.tokens = 1;
+    policy.shared_bytes = threads / kGroupLanes * (2 * pairs + 1) * 4;
+    policy.why = "a small matrix waits in registers for x";
+    policy.by_columns = true;
+    policy.group_pairs = pairs;
+    // Asked for all at once, the weights would hold up the loads of the kernels that are running.
+    policy.pause_ns = static_cast<int>(lesser(reading_ns / pairs, 1000));
+    policies.insert(pairs == best ? policies.begin() : policies.end(), policy);
+  }
+  return policies;
 }
 
 // The best tile is the one that has the busiest SM load least. Every block reads its tokens afresh,
@@ -151,7 +160,7 @@ bool suits_columns(const Hardware& hardware, const LinearShape& shape) {
   return hardware.dependent_launch && has_few_rows && shape.dtype != DType::float32 &&
          pack_length(hardware, shape.dtype, shape.aligned) > 1 &&
          !(shape.normed && shape.wide_norm) && shape.depth > 0 &&
-         shape.depth <= 8 * ProductPolicy::kMaxColumnThreads &&
+         shape.depth <= 8 * ProductPolicy::max_column_threads() &&
          shape.rows * shape.weight_bytes() <=
              int64_t{hardware.sms} * hardware.registers_per_sm * 4 / 2;
 }
@@ -213,7 +222,10 @@ std::vector<ProductPolicy> candidates(const Hardware& hardware, const LinearShap
     const bool wins = shape.rows > 1 || (shape.depth > 3072 && shape.weight_bytes() > 16 << 20);
     policies.insert(wins ? policies.begin() : policies.end(), *ring);
   }
-  if (suits_columns(hardware, shape)) policies.insert(policies.begin(), by_columns(shape));
+  if (suits_columns(hardware, shape)) {
+    const std::vector<ProductPolicy> in_registers = by_columns(hardware, shape);
+    policies.insert(policies.begin(), in_registers.begin(), in_registers.end());
+  }
   if (!tensor_cores && !shape.normed && shape.rows > FloatTileShape::kDenseRows / 4) {
     ProductPolicy tiles{FloatTileShape::policy(FloatTileShape::kDenseRows)};
     tiles.pack = pack_length(hardware, shape.dtype, shape.aligned);

@@ -46,7 +46,9 @@ struct FloatTileShape {
 struct ProductPolicy : Policy {
   static constexpr int kMaxThreads = 512;
   static constexpr int kMaxScalarThreads = 256;
-  static constexpr int kMaxColumnThreads = 1024;
+
+  // The most that leave a block of by_columns.h the registers for so many pairs.
+  static constexpr int max_column_threads(int pairs = 2) { return pairs == 8 ? 640 : 1024; }
 
   int pack = 1;
   int tokens = 1;        // rows of x that share one read of the weights
@@ -57,6 +59,7 @@ struct ProductPolicy : Policy {
   int tile = 0;          // tensor cores: an index into kStreamTiles
   int stages = 0;
   int prefetch_kib = 0;  // of weights, asked into L2 while the kernel before still runs
+  int pause_ns = 0;      // by columns: between the loads of weights that start before the wait
   int tile_rows = 0;     // sm90: weight rows of a block
   int splits = 1;        // sm90: parts of the depth, each for a block of a cluster or a ring's warp
 
@@ -77,6 +80,11 @@ constexpr int64_t kMaxDepth = 1 << 30;
 // Enough to bridge the gap between two kernels. More would delay the one that is running.
 inline int prefetch_kib(const Hardware& hardware) {
   return hardware.dependent_launch ? hardware.bandwidth_gbps / 2 : 0;
+}
+
+// A profile may leave the bandwidth at 0, and then reading takes no time.
+inline int64_t nanoseconds_to_read(const Hardware& hardware, int64_t bytes) {
+  return hardware.bandwidth_gbps > 0 ? bytes / hardware.bandwidth_gbps : 0;
 }
 
 inline bool has_tensor_cores(const Hardware& hardware, DType dtype, bool aligned) {

@@ -89,7 +89,7 @@ int64_t duration(const Hardware& hardware, const SplitShape& shape, const Produc
   const int sums = policy.tile_rows * policy.tokens;
   const int adding = sums * (policy.splits - 1) / policy.splits / 3 + sums / 25;
   const int64_t reading =
-      shape.weight_rows * shape.depth * shape.bits / 8 * 7 / 4 / hardware.bandwidth_gbps;
+      nanoseconds_to_read(hardware, shape.weight_rows * shape.depth * shape.bits / 8 * 7 / 4);
   const int64_t own = waves * steps * greater(loading, multiplying);
   return greater(own, reading) + own / 4 + waves * (1500 + adding);
 }

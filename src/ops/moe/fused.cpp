@@ -145,10 +145,10 @@ Tensor run_shared_expert(Call& call, const Mixture& m) {
   if (!shared.gate_proj) return {};
   const Tensor hidden = call.scratch(m.x.dtype, {m.tokens(), shared.gate_proj.size(0)});
   const Tensor result = call.scratch(m.x.dtype, {m.tokens(), m.hidden()});
-  const bool unsplit = shape_of(m).shared;  // With fewer tokens it is one of the experts.
+  const LinearUse use{/*unsplit=*/shape_of(m).shared};  // With fewer tokens it is an expert.
   run_linear(call, hidden, m.x, {shared.gate_proj, shared.up_proj}, {},
-             {{}, {}, Activation::silu, {}}, unsplit);
-  run_linear(call, result, hidden, {shared.down_proj}, {}, {}, unsplit);
+             {{}, {}, Activation::silu, {}}, use);
+  run_linear(call, result, hidden, {shared.down_proj}, {}, {}, use);
   return result;
 }
 

@@ -112,6 +112,7 @@ Word load_once(const Word* address) {
 inline void let_next_kernel_start() {}
 inline void await_previous_kernel() { emulator::awaited_previous_kernel = true; }
 inline void await_previous_kernel_and_hold_next() { await_previous_kernel(); }
+inline void pause(int /*nanoseconds*/) {}
 inline void hand_over() {}
 inline int32_t load_handed_over(const int32_t* address) { return *address; }
 
