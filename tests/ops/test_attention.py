@@ -96,11 +96,13 @@ def test_not_causal(target, window):
     ("lengths", "heads", "head_size", "block_size", "options"),
     [
         ([2500], (8, 1), 256, 1056, {}),
+        ([2300], (16, 8), 128, 16, {"extras": ["sinks", "gate"]}),
+        ([1500], (8, 1), 64, 16, {"window_left": 700}),
         ([1025, 0, 3, 2048], (8, 2), 128, 16, {"extras": ["sinks", "gate"]}),
         ([3000, 700], (7, 1), 72, 5, {"window_left": 900, "extras": ["alibi_slopes"]}),
         ([(37 * s) % 90 for s in range(70)], (16, 4), 64, 16, {}),
     ],
-    ids=["one long", "uneven", "window", "many"],
+    ids=["one long", "one narrow", "one in a window", "uneven", "window", "many"],
 )
 def test_long_decodes(target, dtype, lengths, heads, head_size, block_size, options):
     call = calls.attention(dtype, lengths, None, heads, head_size, block_size, **options)

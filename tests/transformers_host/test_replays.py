@@ -52,10 +52,15 @@ def test_a_thousand_replays_on_cuda_repeat_to_the_bit(model, batch, sms, steps):
 
 
 @pytest.mark.parametrize("sms", [None, 16])
-def test_a_thousand_replays_of_turned_tiles_on_cuda_repeat_to_the_bit(sms, steps):
-    model = find_model("llama-3.1-8b", "cuda", layers=2)
+@pytest.mark.parametrize(
+    ("name", "layers", "batch"),
+    [("llama-3.1-8b", 2, 128), ("qwen3-0.6b", 8, 1), ("smollm2-135m", 8, 1)],
+    ids=["turned tiles", "small products", "tiny products"],
+)
+def test_a_thousand_dense_replays_on_cuda_repeat_to_the_bit(name, layers, batch, sms, steps):
+    model = find_model(name, "cuda", layers=layers)
     require_patch(model)
-    assert_replays_repeat(model, 128, sms, steps)
+    assert_replays_repeat(model, batch, sms, steps)
 
 
 @pytest.mark.parametrize("sms", [None, 16])
