@@ -130,7 +130,10 @@ std::vector<AttentionPolicy> decodes(const Hardware& hardware, const DecodeShape
   // An SM that never falls idle keeps its split between shared memory and L1, and the products of a
   // few rows need L1 for their loads. With two stages, Qwen3.6's step at 4K gained 4% on an H200.
   if (is_alone && columns == 256) std::swap(usual[0], usual[2]);
-  if (is_alone && columns < 256) usual.insert(usual.begin(), {8, 2});
+  // With eight groups, a small model's products start during attention, and Qwen3-0.6B gained 8% on
+  // an H200. Llama-3.1-8B gained 1.5%, but its attention alone at 32K lost 1 to 7%.
+  const bool is_small = shape.query_heads * shape.head_size <= 2048;
+  if (is_alone && columns < 256 && is_small) usual.insert(usual.begin(), {8, 2});
   for (const auto& [key_groups, stages] : usual) add(1, key_groups, stages);
   return policies;
 }
