@@ -111,6 +111,15 @@ def test_a_chain_of_small_products_gives_the_same_bits_from_a_graph():
         assert torch.equal(replayed, expected)
 
 
+def assert_replays_wait_for(weight, run, expected):
+    """`run` writes `weight` and then reads it, so a read that comes too early finds zeros."""
+    graph, replayed = capture(run)
+    for _ in range(50):
+        weight.zero_()
+        graph.replay()
+        assert torch.equal(replayed, expected)
+
+
 BRIEF_CALLS = {
     "nothing": lambda: None,
     "rope": lambda: example("rope_and_cache", tokens=1),
@@ -136,11 +145,7 @@ def test_a_weight_is_not_read_while_an_earlier_kernel_may_write_it(rows, between
         return hotops.linear(x, weight)
 
     expected = run()
-    graph, replayed = capture(run)
-    for _ in range(50):
-        weight.zero_()
-        graph.replay()
-        assert torch.equal(replayed, expected)
+    assert_replays_wait_for(weight, run, expected)
 
 
 @pytest.mark.parametrize("between", [0, 1, 3])
@@ -156,11 +161,7 @@ def test_a_weight_is_not_read_while_small_products_may_write_it(between):
 
     expected = run()
     assert expected.all()
-    graph, replayed = capture(run)
-    for _ in range(50):
-        weight.zero_()
-        graph.replay()
-        assert torch.equal(replayed, expected)
+    assert_replays_wait_for(weight, run, expected)
 
 
 @pytest.mark.parametrize(("sequences", "head_size"), [(1, 256), (4, 256), (1, 128)])
@@ -177,11 +178,7 @@ def test_a_weight_is_not_read_while_attention_may_write_it(sequences, head_size)
 
     expected = run()
     assert expected.all()
-    graph, replayed = capture(run)
-    for _ in range(50):
-        weight.zero_()
-        graph.replay()
-        assert torch.equal(replayed, expected)
+    assert_replays_wait_for(weight, run, expected)
 
 
 @pytest.mark.parametrize("tokens", [1, 3])
