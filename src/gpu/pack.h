@@ -98,8 +98,11 @@ HOTOPS_DEVICE float dot(const Floats<N>& a, const Floats<N>& b, float sum = 0) {
   return sum;
 }
 
+// Of a side tensor of T or of float32. size_of() would compile to several branches.
+template <class T>
 HOTOPS_DEVICE void prefetch_element(const View<1>& side, int64_t index) {
-  prefetch_line(side.at<char>() + index * size_of(side.dtype));
+  const int bytes = side.dtype == DType::float32 ? sizeof(float) : sizeof(T);
+  prefetch_line(side.at<char>() + index * bytes);
 }
 
 // Calls body(Pack{}) for a floating dtype and a policy's pack length.

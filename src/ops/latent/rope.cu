@@ -14,7 +14,7 @@ HOTOPS_DEVICE void store_latent(const LatentRopeProblem& p, int64_t token) {
   constexpr int kStep = kGroupLanes * P::kLength;
   const int first = lane_index() * P::kLength;
   for (int64_t column = first; token == 0 && column < p.rank; column += kStep)
-    prefetch_element(p.norm.weight, column);
+    prefetch_element<T>(p.norm.weight, column);
   await_previous_kernel();
   if (token >= p.tokens) return;
 
@@ -60,7 +60,7 @@ HOTOPS_DEVICE void rotate_row(const LatentRopeProblem& p, int token, int head, i
     return position * p.cos_sin.stride[0] + angle;
   };
   if (const int64_t hint = is_key ? angles_of_token() : -1; hint >= 0)
-    prefetch_element(p.cos_sin, hint + angle);
+    prefetch_element<T>(p.cos_sin, hint + angle);
   await_previous_kernel();
 
   const int64_t angles = angles_of_token();

@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(NormPolicy::kMaxThreads)
   const T* side = kPlain                 ? residual
                   : End == Ending::probe ? p.probe.at<T>()
                                          : (kGated ? p.gate : p.addend).at<T>(row);
-  if (row == 0 && first < p.width) prefetch_element(p.factor.weight, first);
+  if (row == 0 && first < p.width) prefetch_element<T>(p.factor.weight, first);
   await_previous_kernel();
   const int64_t rows = kGated ? p.live_rows() : p.rows;
   const int64_t width = row < rows ? p.width : 0;  // threads past the end only join the sum
