@@ -30,7 +30,8 @@ void run_by_columns(Call& call, const LinearProblem& problem, const ProductPolic
   const Divisor tiles(ceil_div(problem.pairs(), policy.group_pairs));
   const int64_t blocks = problem.rows * tiles.value();
   const int pause_ns = problem.settled ? policy.pause_ns : 0;
-  const bool early = problem.ends_op && call.lets_next_start_early();
+  // A router keeps its normalised input for the experts, which lose by starting before it ends.
+  const bool early = problem.ends_op && !problem.norm_out && call.lets_next_start_early();
   with_half_type(problem.dtype, [&](auto element) {
     with_constant<2, 4, 8>(policy.group_pairs, [&](auto pairs) {
       auto* kernel = multiply_columns<decltype(element), decltype(pairs)::value>;
