@@ -28,7 +28,7 @@ bool have_one_layout(const WeightFormat& a, const WeightFormat& b) {
 bool suits_boxes(const PackedProblem& p) {
   const bool has_whole_halves = p.parts == 1 || (p.parts == 2 && p.views[0].rows == p.columns());
   return p.needs.streamable && size_of(p.dtype) == 2 && (!p.gated || has_whole_halves) &&
-         p.depth % Sm90PackedTile::kDepth == 0 && p.weight_rows <= 1 << 20 &&
+         p.depth > 0 && p.depth % Sm90PackedTile::kDepth == 0 && p.weight_rows <= 1 << 20 &&
          std::all_of(p.views, p.views + p.parts, [&](const WeightView& view) {
            return view.rows > 0 && are_alike(view, p.views[0]);
          });
@@ -73,7 +73,7 @@ PackedProblem packed_problem(const Tensor& out, const Tensor& x, const std::vect
                                    : p.needs.row_alignment >= Sm90PackedTile::kWeightRows / 2;
   p.parts = static_cast<uint8_t>(weights.size());
   p.mappable = suits_boxes(p) && in_whole_packs(out) && adds_in_place && suits_tiles;
-  p.suits_splits = suits_boxes(p) && p.depth > 0 && x.stride(0) >= p.depth;
+  p.suits_splits = suits_boxes(p) && x.stride(0) >= p.depth;
   return p;
 }
 

@@ -204,50 +204,49 @@ class Consumer {
   HOTOPS_DEVICE Consumer(const Arguments& a, S& s, int index) : a_(a), s_(s), index_(index) {}
 
   HOTOPS_DEVICE void run() {
-    if (index_ == 1) pass_turn(index_);
+    if (kTakesTurns && index_ == 1) pass_turn(index_);
     Inbox inbox(s_.orders);
     int parity = 1;
     for (Order order; inbox.open(order); inbox.close(), parity ^= 1) {
 #pragma unroll
       for (int i = 0; i < Layout::kRows; ++i) sums_[i % 2][i / 2] = 0;
+      if constexpr (S::kFp8) {
+        with_height<2 * kGranule, Layout::kRows, 2 * kGranule>(
+            order.rows, [&](auto height) { multiply_fp8<decltype(height)::value>(); });
+      } else {
 #pragma unroll 1
-      for (int step = 0; step < a_.steps; ++step, ring_.advance()) {
-        const auto& stage = s_.stages[shuffle(ring_.stage, 0)];
-        s_.full[ring_.stage].wait(ring_.parity);
-        if constexpr (S::kFp8) {
-          multiply_fp8(stage, order.rows);
-        } else {
-          multiply_decoded(stage, order.rows);
+        for (int step = 0; step < a_.steps; ++step) {
+          const int stage = await_stage();
+          multiply_decoded(s_.stages[stage], order.rows);
+          free_stage(stage);
         }
-        free_stage();
       }
       s_.stored.wait(parity);
       stage_results(order, s_.row_scales[inbox.slot()]);
       s_.staged.arrive();
     }
-    if (index_ == 0) await_turn(index_);
+    if (kTakesTurns && index_ == 0) await_turn(index_);
   }
 
  private:
   using Stage = typename S::Stage;
   using Fragments = uint32_t[4][4];  // of one slab in a step
 
-  // Each thread has read factors. The other block's multicast lands in the stage too.
-  HOTOPS_DEVICE void free_stage() {
-    Barrier& empty = s_.empty[ring_.stage];
-    empty.arrive();
-    if (a_.cluster > 1 && lane_index() == 0) empty.arrive_at(~blockIdx.x & 1);
+  // With nothing to decode, the consumers alternate by themselves, and barriers only delay them.
+  static constexpr bool kTakesTurns = !S::kFp8;
+
+  HOTOPS_DEVICE int await_stage() {
+    const int stage = shuffle(ring_.stage, 0);
+    s_.full[ring_.stage].wait(ring_.parity);
+    ring_.advance();
+    return stage;
   }
 
-  // `body` starts some products, which have ended on return.
-  template <class Body>
-  HOTOPS_DEVICE void take_turn(Body body) {
-    await_turn(index_);
-    begin_products();
-    body();
-    commit_products();
-    pass_turn(index_);
-    await_products<0>();
+  // Each thread has read factors. The other block's multicast lands in the stage too.
+  HOTOPS_DEVICE void free_stage(int stage) {
+    Barrier& empty = s_.empty[stage];
+    empty.arrive();
+    if (a_.cluster > 1 && lane_index() == 0) empty.arrive_at(~blockIdx.x & 1);
   }
 
   HOTOPS_DEVICE void multiply_decoded(const Stage& stage, int rows) {
@@ -279,53 +278,62 @@ class Consumer {
       using Sums = float[decltype(height)::value / 2];
       auto& first = reinterpret_cast<Sums&>(sums_[0]);
       auto& second = reinterpret_cast<Sums&>(sums_[1]);
-      take_turn([&] {
+      await_turn(index_);
+      begin_products();
 #pragma unroll
-        for (int k = 0; k < 4; ++k) {
-          wgmma<T>(first, weights[0][k], inputs + 32 * k);
-          wgmma<T>(second, weights[1][k], inputs + 32 * k);
-        }
-      });
+      for (int k = 0; k < 4; ++k) {
+        wgmma<T>(first, weights[0][k], inputs + 32 * k);
+        wgmma<T>(second, weights[1][k], inputs + 32 * k);
+      }
+      commit_products();
+      pass_turn(index_);
+      await_products<0>();
       pin(first);
       pin(second);
     });
   }
 
-  HOTOPS_DEVICE void multiply_fp8(const Stage& stage, int rows) {
-    const Operand inputs = Operand::at(stage.inputs);
+  // Loads the warp's slab of one half, and returns the scales of the thread's two rows.
+  HOTOPS_DEVICE static float2 load_fp8(Fragments& codes, const Stage& stage, int half) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      Fragments codes;
+    for (int i = 0; i < 8; ++i) {
+      const uint2 words = load_line<8, S::kSegments>(stage.codes[half], group_index(), i / 2,
+                                                     i % 2 * 4 + lane_index() % 4);
+      codes[i / 2][i % 2 * 2] = words.x;
+      codes[i / 2][i % 2 * 2 + 1] = words.y;
+    }
+    const int slab = half * kHalfSlabs + group_index();
+    return reinterpret_cast<const float2*>(stage.factors)[slab * 8 + own_row_pair()];
+  }
+
+  // All steps of a tile. The next half's codes load while this one's sums are scaled.
+  template <int Height>
+  HOTOPS_DEVICE void multiply_fp8() {
+    int stage = await_stage();
+    Fragments codes;
+    float2 next_scales = load_fp8(codes, s_.stages[stage], 0);
+#pragma unroll 1
+    for (int steps_left = a_.steps - 1; steps_left >= 0; --steps_left) {
+      const int own_stage = stage;
+      const Operand inputs = Operand::at(s_.stages[stage].inputs);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const uint2 words = load_line<8, S::kSegments>(stage.codes[half], group_index(), i / 2,
-                                                       i % 2 * 4 + lane_index() % 4);
-        codes[i / 2][i % 2 * 2] = words.x;
-        codes[i / 2][i % 2 * 2 + 1] = words.y;
-      }
-      const int slab = half * kHalfSlabs + group_index();
-      const float2 scales =
-          reinterpret_cast<const float2*>(stage.factors)[slab * 8 + own_row_pair()];
-      pin(codes);
-      const auto multiply = [&](auto height) {
-        float part[decltype(height)::value / 2];
-        take_turn([&] {
+      for (int half = 0; half < 2; ++half) {
+        const float2 scales = next_scales;
+        float part[Height / 2];
+        pin(codes);
+        begin_products();
 #pragma unroll
-          for (int k = 0; k < 4; ++k) {
-            wgmma<uint8_t>(part, codes[k], inputs + 32 * k, k > 0);
-          }
-        });
+        for (int k = 0; k < 4; ++k) wgmma<uint8_t>(part, codes[k], inputs + 32 * k, k > 0);
+        commit_products();
+        if (half == 1 && steps_left > 0) stage = await_stage();
+        await_products<0>();
         pin(part);
+        if (half == 1) free_stage(own_stage);
+        if (half == 0 || steps_left > 0) next_scales = load_fp8(codes, s_.stages[stage], 1 - half);
 #pragma unroll
-        for (int i = 0; i < height / 2; ++i) {
+        for (int i = 0; i < Height / 2; ++i) {
           sums_[half][i] += part[i] * (i % 4 < 2 ? scales.x : scales.y);
         }
-      };
-      // The consumers have the same rows, so they skip the same turns.
-      if (rows > Layout::kRows - 2 * kGranule) {
-        multiply(std::integral_constant<int, Layout::kRows>{});
-      } else if (rows > 0) {
-        with_height<2 * kGranule, Layout::kRows - 2 * kGranule, 2 * kGranule>(rows, multiply);
       }
     }
   }
@@ -342,14 +350,19 @@ class Consumer {
       }
     }
     const float made_up = two_to_the(sum_shortfall<T>(a_.p.views[0].layout.encoding));
+    const auto row_of = [](int i) { return i / 2 * 8 + lane_index() % 4 * 2 + i % 2; };
+    // Among the stores, each load of a scale would wait for the store before it.
+    float scales[Layout::kRows / 4];
+#pragma unroll
+    for (int i = 0; i < Layout::kRows / 4; ++i)
+      scales[i] = S::kFp8 ? row_scales[row_of(i)] : made_up;
     const auto for_each_row = [&](auto store) {
 #pragma unroll
       for (int i = 0; i < Layout::kRows / 4; ++i) {
         if (i % 8 == 0 && 4 * i >= order.rows) break;
-        const int row = i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
-        const float scale = S::kFp8 ? row_scales[row] : made_up;
-        store(reinterpret_cast<uint32_t*>(&s_.results[row][offset]), [&](int half, int column) {
-          return sums_[half][i / 2 * 4 + 2 * column + i % 2] * scale + biases[half][column];
+        auto* to = reinterpret_cast<uint32_t*>(&s_.results[row_of(i)][offset]);
+        store(to, [&](int half, int column) {
+          return sums_[half][i / 2 * 4 + 2 * column + i % 2] * scales[i] + biases[half][column];
         });
       }
     };
