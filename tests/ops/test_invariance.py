@@ -56,6 +56,20 @@ def test_norm(target, dtype, shape):
 
 
 @dtypes
+@pytest.mark.parametrize("is_neox", [True, False], ids=["halves", "pairs"])
+@pytest.mark.parametrize(("head_size", "rotated"), [(128, 128), (256, 64)])
+def test_rope_of_a_prompt_that_takes_several_waves(target, dtype, head_size, rotated, is_neox):
+    if target.device != "cuda" and str(target) != "emulated-lanes64":
+        pytest.skip("it must crowd a card, and only that emulated one has few SMs")
+    tokens = 1601 if target.device == "cuda" else 129
+    options = {"norms": ["query_norm", "key_norm"], "is_neox": is_neox}
+    call = calls.rope_and_cache(dtype, tokens, (8, 4), head_size, rotated, **options)
+    by_token = ["positions", "query", "key", "value", "slot_mapping"]
+    assert_rows_are_their_own(target, call, by_token, [1, 5], result="query")
+    check(target, call)
+
+
+@dtypes
 @pytest.mark.parametrize("packed", [None, "q4_0", "awq", "fp8", "nvfp4"])
 def test_linear(target, dtype, packed):
     call = calls.fused_linear(dtype, 18, 256, [32, 16], ["biases", "norm_weight", "residual"])

@@ -9,7 +9,12 @@ struct RopeShape : RowShape {};
 
 struct RopePolicy : RowPolicy {
   static constexpr int kMaxThreads = 256;
+  static constexpr int kWaveBlocks = 3;  // of that size on an SM
 };
+
+inline bool fits_one_wave(const Hardware& hardware, const RopeShape& shape, int lanes) {
+  return shape.rows * lanes / hardware.sms <= RopePolicy::kWaveBlocks * RopePolicy::kMaxThreads;
+}
 
 inline std::vector<RopePolicy> candidates(const Hardware& hardware, const RopeShape& shape) {
   const int pack = pack_length(hardware, shape.dtype, shape.aligned);
@@ -17,7 +22,7 @@ inline std::vector<RopePolicy> candidates(const Hardware& hardware, const RopeSh
   std::vector<RopePolicy> policies;
   // On an H200, large blocks gained 2 us for 128 sequences of Llama-3.1-8B, and lost on prompts.
   const int64_t sm_threads = shape.rows * lanes / hardware.sms;
-  const bool is_one_wave = sm_threads > 128 && sm_threads <= 3 * RopePolicy::kMaxThreads;
+  const bool is_one_wave = sm_threads > 128 && fits_one_wave(hardware, shape, lanes);
   const int usual = is_one_wave ? RopePolicy::kMaxThreads : 128;
   for (const int threads : {usual, is_one_wave ? 128 : RopePolicy::kMaxThreads, 64}) {
     RopePolicy policy;

@@ -9,20 +9,25 @@
 namespace hotops::gpu {
 namespace {
 
-template <class T>
-struct Head {
-  const T* from = nullptr;
+template <class T, bool Caches>
+HOTOPS_DEVICE T* source_of(const RopeProblem& p, int64_t token, int head) {
+  if (head < p.query_heads) return p.query.at<T>(token, head);
+  head -= p.query_heads;
+  if (!Caches || head < p.key_heads) return p.key.at<T>(token, head);
+  return p.value.at<T>(token, head - p.key_heads);
+}
+
+struct Treatment {
   void* to = nullptr;  // null: nothing to do
   NormFactor norm;
   bool rotates = true;
 };
 
 template <class T, bool Caches>
-HOTOPS_DEVICE Head<T> find_head(const RopeProblem& p, int64_t token, int head) {
-  if (head < p.query_heads)
-    return {p.query.at<T>(token, head), p.query.at<T>(token, head), p.query_norm};
+HOTOPS_DEVICE Treatment treatment_of(const RopeProblem& p, int64_t token, int head, T* source) {
+  if (!Caches) return {source, {}};
+  if (head < p.query_heads) return {source, p.query_norm};
   head -= p.query_heads;
-  if (!Caches) return {p.key.at<T>(token, head), p.key.at<T>(token, head), {}};
 
   const int64_t slot = p.slots.integer(token);
   const bool stored = slot >= 0 && slot < p.slot_count;
@@ -33,9 +38,9 @@ HOTOPS_DEVICE Head<T> find_head(const RopeProblem& p, int64_t token, int head) {
     if (p.fp8_cache) return cache.at<Float8>(block, offset, head);
     return cache.at<T>(block, offset, head);
   };
-  if (head < p.key_heads) return {p.key.at<T>(token, head), row_in(p.key_cache), p.key_norm};
+  if (head < p.key_heads) return {row_in(p.key_cache), p.key_norm};
   head -= p.key_heads;
-  return {p.value.at<T>(token, head), row_in(p.value_cache), p.value_norm, false};
+  return {row_in(p.value_cache), p.value_norm, false};
 }
 
 // Angle i turns (a[i], b[i]) in the NeoX layout, and else the i-th two neighbours of a and b in a
@@ -100,26 +105,36 @@ HOTOPS_DEVICE void load_both(const View<1>& side, int64_t first, int64_t second,
   }
 }
 
-// All that a turn needs beside the head. A position outside the table leaves it unrotated.
+// What a turn needs beside the head. A position outside the table leaves it unrotated.
 template <class P>
 struct Factors {
   typename P::Values first_weights{}, second_weights{}, cos{}, sin{};
-  bool rotates;
+  bool rotates = false;
 
-  HOTOPS_DEVICE Factors(const RopeProblem& p, const Head<typename P::Element>& head,
-                        int64_t position, const Turn<P>& turn)
-      : rotates(turn.has_first && head.rotates && 2 * turn.angle < p.rotated && position >= 0 &&
-                position < p.position_count) {
+  HOTOPS_DEVICE void load_weights(const Treatment& head, const Turn<P>& turn) {
     if (head.norm.weight && turn.has_first)
       load_both<P>(head.norm.weight, turn.first, turn.has_second ? turn.second : turn.first,
                    first_weights, second_weights);
+  }
+
+  HOTOPS_DEVICE void load_angles(const RopeProblem& p, const Treatment& head, int64_t position,
+                                 const Turn<P>& turn) {
+    rotates = turn.has_first && head.rotates && 2 * turn.angle < p.rotated && position >= 0 &&
+              position < p.position_count;
     const int64_t angles = position * p.cos_sin.stride[0] + turn.angle;
     if (rotates) load_both<P>(p.cos_sin, angles, angles + p.rotated / 2, cos, sin);
   }
 };
 
-template <class P, bool Caches>
-__global__ void __launch_bounds__(RopePolicy::kMaxThreads, Caches ? 3 : 6)
+constexpr int resident_blocks(bool caches, bool ahead) {
+  if (!caches) return 6;
+  return ahead ? RopePolicy::kWaveBlocks : 5;
+}
+
+// `Ahead` asks for all factors before the norm, which suits a single wave of blocks. Without it, a
+// lane takes one turn and loads each factor as it is used, so that more blocks fit on an SM.
+template <class P, bool Caches, bool Ahead>
+__global__ void __launch_bounds__(RopePolicy::kMaxThreads, resident_blocks(Caches, Ahead))
     rotate_heads(RopeProblem p, int lane_bits, Divisor heads, bool starts_next_early) {
   using T = typename P::Element;
   if (Caches && starts_next_early) let_next_kernel_start();
@@ -131,26 +146,36 @@ __global__ void __launch_bounds__(RopePolicy::kMaxThreads, Caches ? 3 : 6)
   const int width = row < p.rows ? static_cast<int>(p.width) : 0;
   Turn<P> turn(p, width, (thread_index() & (lanes - 1)) * P::kLength);
 
-  // Whichever of the head and its factors can be had first is asked for first. Without a cache it
-  // is the head, which leaves registers for twice the blocks.
-  const bool factors_first = Caches && p.settled;
-  if (!factors_first) await_previous_kernel();
-  const Head<T> head = find_head<T, Caches>(p, token, place.remainder);
-  if (!factors_first) turn.load(head.from);
+  // Whichever of the head and its factors can be had first is asked for first.
+  const bool factors_first = Caches && Ahead && p.settled;
+  T* const source = source_of<T, Caches>(p, token, place.remainder);
+  if (!factors_first) {
+    await_previous_kernel();
+    turn.load(source);
+  }
   const int64_t position = p.positions.integer(token);
-  Factors<P> factors(p, head, position, turn);
+  const Treatment head = treatment_of<T, Caches>(p, token, place.remainder, source);
+  const auto factors_ahead = [&] {
+    Factors<P> factors;
+    if (Ahead) {
+      factors.load_weights(head, turn);
+      factors.load_angles(p, head, position, turn);
+    }
+    return factors;
+  };
+  Factors<P> factors = factors_ahead();
   if (factors_first) {
     await_previous_kernel();
-    turn.load(head.from);
+    turn.load(source);
   }
 
   float scale = 1;
   if (Caches && (p.query_norm.weight || p.key_norm.weight || p.value_norm.weight)) {
     float squares = turn.add_squares(0);
 #pragma unroll 1
-    for (int angle = turn.angle + step; 2 * angle < width; angle += step) {
+    for (int angle = turn.angle + step; Ahead && 2 * angle < width; angle += step) {
       Turn<P> later(p, width, angle);
-      later.load(head.from);
+      later.load(source);
       squares = later.add_squares(squares);
     }
     scale = inverse_rms(lane_sum(squares, lanes), p.head_size, head.norm.eps);
@@ -162,9 +187,11 @@ __global__ void __launch_bounds__(RopePolicy::kMaxThreads, Caches ? 3 : 6)
     P a = turn.a;
     P b = turn.b;
     if (Caches && head.norm.weight) {
+      if (!Ahead) factors.load_weights(head, turn);
       a = P::round(normalised(a.values(), scale, factors.first_weights, head.norm.offset));
       b = P::round(normalised(b.values(), scale, factors.second_weights, head.norm.offset));
     }
+    if (!Ahead) factors.load_angles(p, head, position, turn);
     if (factors.rotates) {
       auto x = a.values();
       auto y = b.values();
@@ -181,20 +208,23 @@ __global__ void __launch_bounds__(RopePolicy::kMaxThreads, Caches ? 3 : 6)
       a.store(static_cast<T*>(head.to) + turn.first);
       if (turn.has_second) b.store(static_cast<T*>(head.to) + turn.second);
     }
-    if (2 * (turn.angle + step) >= width) return;
+    if (!Ahead || 2 * (turn.angle + step) >= width) return;
     turn = Turn<P>(p, width, turn.angle + step);
-    turn.load(head.from);
-    factors = Factors<P>(p, head, position, turn);
+    turn.load(source);
+    factors = factors_ahead();
   }
 }
 
 void run(Call& call, const RopeProblem& problem, const RopePolicy& policy) {
+  const bool is_crowded = !fits_one_wave(call.hardware(), problem, policy.lanes) &&
+                          problem.width <= 2 * policy.lanes * policy.pack;
   with_pack(problem.dtype, policy.pack, [&](auto pack) {
     const int64_t blocks = ceil_div(problem.rows, policy.threads / policy.lanes);
     using P = decltype(pack);
-    launch(call, problem.slots ? rotate_heads<P, true> : rotate_heads<P, false>, blocks, policy,
-           problem, __builtin_ctz(policy.lanes), Divisor(problem.heads()),
-           problem.slots && call.lets_next_start_early());
+    auto kernel = is_crowded ? rotate_heads<P, true, false> : rotate_heads<P, true, true>;
+    if (!problem.slots) kernel = rotate_heads<P, false, true>;
+    launch(call, kernel, blocks, policy, problem, __builtin_ctz(policy.lanes),
+           Divisor(problem.heads()), problem.slots && call.lets_next_start_early());
   });
 }
 
