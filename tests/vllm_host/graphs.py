@@ -19,7 +19,7 @@ _REQUESTS, _TOKENS = [2, 4], [16]  # Few sizes, so that most batches are padded.
 
 
 @contextmanager
-def engine_with_graphs(saved, compilation=(), **options):
+def engine_with_graphs(saved, compilation=(), requests=_REQUESTS, **options):
     """Also gives the number of replays of each kind of graph."""
     manager, replays = cudagraph_utils.CudaGraphManager, Counter()
     replay = manager.run_fullgraph
@@ -32,12 +32,12 @@ def engine_with_graphs(saved, compilation=(), **options):
         replay(owner, graph)
 
     sizes = dict(
-        decode_cudagraph_capture_request_sizes=_REQUESTS,
+        decode_cudagraph_capture_request_sizes=requests,
         prefill_cudagraph_capture_token_sizes=_TOKENS,
     )
     graphs = dict(compilation_config=sizes | dict(compilation)) if ON_CUDA else {}
     with (
-        engine(saved, max_num_seqs=max(_REQUESTS), **graphs | options) as llm,
+        engine(saved, max_num_seqs=max(requests), **graphs | options) as llm,
         mock.patch.object(manager, "run_fullgraph", counted),
     ):
         if not ON_CUDA:

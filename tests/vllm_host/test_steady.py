@@ -9,6 +9,7 @@ from vllm import SamplingParams
 from hotops import _control
 from hotops._ops import screen
 from hotops._vllm import releases
+from tiny_models import VOCABULARY
 from vllm_host.engines import (
     HYBRID,
     assert_right,
@@ -46,7 +47,7 @@ def steps(monkeypatch):
         method = getattr(SteadyDecode, name)
         monkeypatch.setattr(SteadyDecode, name, lambda *x: counts.update([name]) or method(*x))
 
-    for name in ("run_model", "draw", "_draw"):
+    for name in ("run_model", "_prepare", "draw", "_draw"):
         count(name)
     return counts
 
@@ -82,7 +83,36 @@ def test_texts_that_cross_blocks_and_end_in_turn(tmp_path, engine, steps, family
         drawn = run(llm, token_lists, [plain(n) for n in lengths])
     assert_right(saved, scored)
     assert texts(drawn) == texts(scored)
-    assert steps["draw"] > 40 > 6 >= steps["_draw"]
+    assert steps["draw"] - steps["_draw"] > 40  # were replayed
+
+
+@pytest.mark.parametrize("most_rows", [16, 8], ids=["drawn by a graph", "too many logits"])
+def test_a_large_batch(tmp_path, engine, steps, monkeypatch, most_rows):
+    monkeypatch.setattr("hotops._vllm.steady._MOST_LOGITS_IN_GRAPHS", most_rows * VOCABULARY)
+    saved, token_lists = checkpoint(tmp_path, "qwen3"), prompts([1, 2, 3] * 4)
+    lengths = [4, 8] + [24] * 10  # Only the last of these batches lasts until its capture.
+    with engine(saved, requests=[16]) as (llm, _):
+        drawn = run(llm, token_lists, [plain(n) for n in lengths])
+        assert steps["run_model"] > steps["_prepare"]
+        assert (steps["draw"] > steps["_draw"]) == (most_rows == 16)
+        scored = run(llm, token_lists, [greedy(n) for n in lengths])
+    assert_right(saved, scored)
+    assert texts(drawn) == texts(scored)
+
+
+@cuda_only
+def test_growing_batches_leave_no_logits_behind(tmp_path, engine, steps):
+    def in_pools():
+        segments = torch.cuda.memory_snapshot()
+        return sum(x["total_size"] for x in segments if any(x["segment_pool_id"]))
+
+    saved, sizes = checkpoint(tmp_path, "qwen3", vocab_size=1 << 17), []
+    with engine(saved, requests=[64]) as (llm, _):
+        for rows in 24, 32, 40, 48, 56, 64:
+            run(llm, prompts([1] * rows), plain(16))
+            sizes.append(in_pools())
+    assert steps["draw"] - steps["_draw"] > 6 * 5
+    assert sizes[-1] == sizes[0]
 
 
 def test_a_seed_draws_as_it_does_in_vllms_steps(tmp_path, engine, steps):

@@ -67,7 +67,6 @@ class Runner(VllmRunner):
     _graph: Any = None  # that vLLM chose for the step under way
     _head: ScreenedHead | None = None  # if there may be steady steps
     _steady: steady.SteadyDecode | None = None
-    _like_steps = 0  # in a row, which were not steady yet
 
     def take_over(self) -> None:
         """Once the models are loaded."""
@@ -88,16 +87,14 @@ class Runner(VllmRunner):
             self._head is not None
             and self._decoded is not None
             and self._decoded[0] == scheduler_output.num_scheduled_tokens
-            and len(self._decoded[0]) <= steady.MOST_REQUESTS
             and steady.only_advances(scheduler_output)
         )
         if not is_alike:
-            self._steady, self._like_steps = None, 0
+            self._steady = None
         elif self._steady is not None:
             return self._steady.run_model(scheduler_output)
         output = super().execute_model(scheduler_output, *arguments, **options)
-        self._like_steps += is_alike and self._graph.cg_mode == CUDAGraphMode.FULL
-        if self._like_steps == steady.STEPS_BEFORE_CAPTURE and self._head is not None:
+        if is_alike and self._graph.cg_mode == CUDAGraphMode.FULL and self._head is not None:
             self._steady = steady.SteadyDecode(self, self._graph, self._recorder, self._head)
         return output
 
@@ -113,7 +110,7 @@ class Runner(VllmRunner):
 
     @cached_property
     def _recorder(self) -> GraphRecorder:
-        return GraphRecorder(self.device)
+        return steady.recorder_with_room(self)
 
     def _metadata(
         self, build: Callable[..., Any], batch: Any, mode: Any, *more: Any, **options: Any

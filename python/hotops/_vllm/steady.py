@@ -1,7 +1,7 @@
-"""Decode steps of a small batch whose requests stay the same, without vLLM's Python.
+"""Decode steps of a batch whose requests stay the same, without vLLM's Python.
 
-vLLM has a graph of the model, and launches some twenty kernels around it. Here those before it
-are one graph, and those after it another.
+vLLM has a graph of the model, and launches some twenty kernels around it. Here they are fewer.
+If the batch lasts, those before the model become one graph, and those after it another.
 """
 
 from collections.abc import Callable, Hashable
@@ -16,8 +16,8 @@ from hotops._vllm import releases
 from hotops._vllm.head import ScreenedHead
 from hotops._vllm.sampler import Sampler
 
-MOST_REQUESTS = 8  # A larger batch's step outlasts vLLM's Python.
-STEPS_BEFORE_CAPTURE = 4  # The captures cost the host about as much as these steps do.
+_STEPS_BEFORE_CAPTURE = 3  # Most batches of a busy server end before a capture would pay.
+_MOST_LOGITS_IN_GRAPHS = 1 << 25  # vLLM has not counted them, but leaves a margin.
 
 
 def may_be_steady(config: Any) -> bool:
@@ -52,6 +52,19 @@ def only_advances(scheduled: Any) -> bool:
     )
 
 
+def _most_drawn_by_graph(runner: Any) -> int:
+    return int(min(runner.max_num_reqs, _MOST_LOGITS_IN_GRAPHS // runner.vocab_size))
+
+
+def recorder_with_room(runner: Any) -> GraphRecorder:
+    """A pool never shrinks, so each larger batch would otherwise leave its logits behind in it."""
+    config, recorder = runner.model_config, GraphRecorder(runner.device)
+    rows = _most_drawn_by_graph(runner)
+    hidden = torch.zeros(rows, config.get_hidden_size(), dtype=config.dtype, device=runner.device)
+    recorder.run_and_record(lambda: runner.model_state.compute_sample_logits(hidden))
+    return recorder
+
+
 class _Tokens(AsyncModelRunnerOutput):
     def __init__(self, requests: list[str], tokens: Tensor) -> None:
         self._requests = requests
@@ -75,7 +88,9 @@ class SteadyDecode:
         self._runner, self._graph, self._recorder, self._head = runner, graph, recorder, head
         self._state = runner.execute_model_state
         self._batch = batch = self._state.input_batch
+        self._steps = 0
         self._replays: dict[Hashable, Callable[[], None]] = {}
+        self._logits_of: Callable[[Tensor], Tensor] = runner.model_state.compute_sample_logits
         sampler = runner.sampler
         self.draws = (
             isinstance(sampler, Sampler)
@@ -89,25 +104,33 @@ class SteadyDecode:
 
     def run_model(self, scheduled: Any) -> None:
         runner, tables = self._runner, self._runner.block_tables
+        self._steps += 1
         runner.update_requests(scheduled)
         if any(scheduled.scheduled_cached_reqs.new_block_ids):
             tables.apply_staged_writes()
         runner.advance_on_host(self._batch)
         # Those writes move the counts of blocks on to the next of a few buffers.
-        self._run(tables.num_blocks.gpu.data_ptr(), self._prepare)
+        self._run(tables.num_blocks.gpu.data_ptr(), self._prepare, self._has_lasted)
         runner.cudagraph_manager.run_fullgraph(self._graph)
         runner.execute_model_state = self._state
 
     def draw(self) -> AsyncModelRunnerOutput:
         """In the place of the runner's `sample_tokens`, if `draws`."""
         self._runner.execute_model_state = None
-        if "draw" not in self._replays:
+        by_graph = self._has_lasted and self._batch.num_reqs <= _most_drawn_by_graph(self._runner)
+        if by_graph and "draw" not in self._replays:
             self._logits_of = self._head.for_batch(self._batch)
-        self._run("draw", self._draw)
+        self._run("draw", self._draw, by_graph)
         return _Tokens(self._batch.req_ids, self._tokens)
 
-    def _run(self, name: Hashable, work: Callable[[], None]) -> None:
-        if replay := self._replays.get(name):
+    @property
+    def _has_lasted(self) -> bool:
+        return self._steps >= _STEPS_BEFORE_CAPTURE
+
+    def _run(self, name: Hashable, work: Callable[[], None], by_graph: bool) -> None:
+        if not by_graph:
+            work()
+        elif replay := self._replays.get(name):
             replay()
         else:
             self._replays[name] = self._recorder.run_and_record(work)
